@@ -1,0 +1,1 @@
+"""The normative text, one Markdown chapter for each subject."""
