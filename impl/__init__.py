@@ -1,0 +1,1 @@
+"""A minimal implementation in torch. Read it in order: attention, multihead, decoder, siglip, train."""
