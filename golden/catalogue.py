@@ -1,0 +1,16 @@
+"""Every trace, and the file that holds it."""
+
+from pathlib import Path
+
+from . import attention, decoder, multihead, siglip
+
+DIRECTORY = Path(__file__).parent / "traces"
+
+
+def derive_files() -> dict[str, str]:
+    """Derive every trace afresh, and return the text of each file by its name."""
+    traces = [*attention.traces(), *multihead.traces(), *decoder.traces(), *siglip.traces()]
+    files = {f"{trace.id}.json": trace.to_json() for trace in traces}
+    if len(files) != len(traces):
+        raise ValueError("two traces share an id")
+    return files
