@@ -1,0 +1,1 @@
+"""What every kind of subject shares: clauses, laws, cases, limits and comparison."""

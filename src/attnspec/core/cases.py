@@ -1,0 +1,90 @@
+"""A case is a small serialisable recipe; a space is the set of recipes that a law wants."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self
+
+import torch
+
+from attnspec.core.options import require_one_of
+
+Axes = Mapping[str, tuple[Any, ...]]
+Features = dict[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    kind: ClassVar[str]
+    # Sizes shrink along these, whichever values the law's space generates.
+    ladders: ClassVar[Axes] = {}
+
+    dtype: str = "float32"
+    seed: int = 0
+    trace: str | None = None  # the id of a golden trace that supplies the values
+
+    def features(self) -> Features:
+        """What this case asks of a subject, each with the fields that cause it.
+
+        When a subject refuses two features together, the later one gives way.
+        """
+        return {self.dtype: ("dtype",)}
+
+    def work(self) -> int:
+        """A rough count of the elements computed, to order cases and to cap their cost."""
+        return 1
+
+    def within(self, work: int) -> Self:
+        """The nearest case that costs no more than `work`."""
+        return self
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def random(self, purpose: str) -> random.Random:
+        """Choices that follow from the recipe alone, whatever the subject does to global generators."""
+        return random.Random(f"{self.seed} {purpose}")
+
+    def generator(self, purpose: str) -> torch.Generator:
+        return torch.Generator().manual_seed(self.random(purpose).getrandbits(32))
+
+    def permutation(self, size: int) -> torch.Tensor:
+        """A permutation that moves something whenever it can."""
+        order = torch.randperm(size, generator=self.generator("permutation"))
+        return order.roll(1) if order.equal(torch.arange(size)) else order
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    def recipe(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, and the dtype."""
+        changed = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
+        return {"dtype": self.dtype} | changed
+
+
+@dataclass(frozen=True)
+class Space:
+    """For each field, the values to try, simplest first."""
+
+    case: type[Case]
+    axes: Axes
+    needs: frozenset[str] = field(default_factory=frozenset)  # features that every case must have
+    pairs: bool = False  # reach every pair of values, not just every value
+    draws: int = 10  # cases that Hypothesis draws on top of those
+    work: int = 60_000  # what one case may cost
+    spare: tuple[str, ...] = ()  # axes whose values are picked at random, with no promise of coverage
+
+
+def space(case: type[Case], defaults: Mapping[str, Any], **choices: Any) -> Space:
+    """Build a space from keywords: a list is an axis's values, anything else its only value."""
+    needs = frozenset(choices.pop("needs", "").split())
+    plan = {name: choices.pop(name) for name in ("pairs", "draws", "work", "spare") if name in choices}
+    for name in choices:
+        require_one_of(f"field of {case.__name__}", name, [f.name for f in fields(case)])
+    axes = {
+        name: tuple(values) if isinstance(values, list) else (values,)
+        for name, values in {**defaults, **choices}.items()
+    }
+    return Space(case, axes, needs, **plan)

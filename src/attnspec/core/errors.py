@@ -1,0 +1,41 @@
+"""The one error that users see, and the signals that end a single case."""
+
+from typing import Any
+
+
+class AuditError(Exception):
+    """The audit cannot start. The message names the cause and the next step."""
+
+
+class Violation(AssertionError):
+    """The subject broke the clause under test."""
+
+    def __init__(self, message: str, **evidence: Any) -> None:
+        super().__init__(message)
+        self.evidence = evidence
+
+
+class Misshapen(Violation):
+    """The subject returned something other than a tensor of the right shape."""
+
+
+class Rejected(Exception):
+    """The subject raised on this input, or has no way to take it. That is allowed."""
+
+
+class OutOfMemory(Rejected):
+    """The subject ran out of memory, which is a limit and not a fault."""
+
+
+class Discard(Exception):
+    """This case is outside the clause's preconditions."""
+
+
+class Undecided(Exception):
+    """The law cannot judge this subject. The message says what would let it."""
+
+
+def assume(condition: object) -> None:
+    """Skip the current case unless `condition` holds."""
+    if not condition:
+        raise Discard

@@ -1,0 +1,28 @@
+"""The rounding that a right implementation may commit; see `spec/accuracy.md`."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+
+@dataclass(frozen=True)
+class Precision:
+    u: float  # unit roundoff of a stored intermediate
+    u_sum: float  # unit roundoff of an accumulator
+    tiny: float  # what underflow may cost a stored intermediate
+    tiny_sum: float
+    largest: float
+
+
+@cache
+def precision_of(dtype: torch.dtype, float64_arithmetic: str = "float64") -> Precision:
+    if dtype == torch.float64 and float64_arithmetic == "float32":
+        dtype = torch.float32
+    stored = torch.finfo(dtype)
+    summed = torch.finfo(torch.promote_types(dtype, torch.float32))
+    # In float64 the oracle errs as much as the subject.
+    share = 1.0 if dtype == torch.float64 else 0.5
+    # float16 underflows gradually everywhere; hardware may flush the other formats to zero.
+    tiny = stored.tiny * stored.eps if dtype == torch.float16 else stored.tiny
+    return Precision(stored.eps * share, summed.eps * share, tiny, summed.tiny, stored.max)

@@ -1,0 +1,61 @@
+"""The parameters of a callable, which say how to call it and nothing about whether it is right."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from inspect import Parameter
+from typing import Any
+
+import torch
+
+REQUIRED = Parameter.empty
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        if isinstance(function, functools.partial):
+            stand_in = documented(function.func)
+            return inspect.signature(functools.partial(stand_in, *function.args, **function.keywords))
+        return inspect.signature(documented(function))
+
+
+def documented(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    """Builtins have no signature to inspect, but by custom their docstring opens with one."""
+    match = re.match(r"\s*\w+\(([^()]*)\)", builtin.__doc__ or "")
+    try:
+        stand_in: Callable[..., Any] = eval(
+            f"(lambda {match[1] if match else '?'}: None)", {"__builtins__": {}}
+        )
+    except (SyntaxError, NameError):
+        return lambda *args, **kwargs: None
+    return stand_in
+
+
+def parameters_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """Each named parameter with its default, or `REQUIRED`."""
+    parameters = signature_of(function).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def keyword_only(function: Callable[..., Any]) -> list[str]:
+    return [p.name for p in signature_of(function).parameters.values() if p.kind == p.KEYWORD_ONLY]
+
+
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    return any(p.kind == p.VAR_KEYWORD for p in signature_of(function).parameters.values())
+
+
+def assign_roles(parameters: Mapping[str, Any], vocabulary: Mapping[str, str]) -> dict[str, str]:
+    """For each role, the first parameter that goes by one of its space-separated names."""
+    roles: dict[str, str] = {}
+    for role, names in vocabulary.items():
+        known = names.split()
+        for name in parameters:
+            if name.lower() in known and name not in roles.values():
+                roles.setdefault(role, name)
+    return roles

@@ -1,0 +1,166 @@
+"""A subject is an implementation bound to a kind, with the conventions and limits found by probing."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any, ClassVar, TypeVar
+
+from attnspec.core.cases import Case, Space
+from attnspec.core.errors import AuditError, Rejected, Violation
+from attnspec.core.options import DTYPES, Options, require_one_of
+from attnspec.core.trial import trial
+
+C = TypeVar("C", bound=Case)
+
+
+class Conventions(dict[str, str]):
+    """The choices that a subject is held to. A choice that nothing settled reads as its first value."""
+
+    def __init__(self, choices: Mapping[str, Collection[str]]) -> None:
+        super().__init__()
+        self.choices = choices
+        self.pinned_by: dict[str, str] = {}
+
+    def __missing__(self, name: str) -> str:
+        return next(iter(self.choices[name]))
+
+    def pin(self, name: str, value: str, source: str) -> None:
+        require_one_of(name, value, self.choices[name])
+        self[name], self.pinned_by[name] = value, source
+
+    def candidates(self, name: str) -> list[str]:
+        return [self[name]] if name in self.pinned_by else list(self.choices[name])
+
+    @contextlib.contextmanager
+    def supposing(self, **values: str) -> Iterator[None]:
+        before = dict(self)
+        self.update(values)
+        try:
+            yield
+        finally:
+            self.clear()
+            self.update(before)
+
+    def detect(self, name: str, misfit: Callable[[], float]) -> None:
+        """Keep the candidate under which `misfit()` is least; the earliest wins a tie."""
+        self[name] = min(self.candidates(name), key=lambda value: self.update({name: value}) or misfit())
+
+
+@dataclass
+class Limits:
+    """What a subject does not take. Cases are moved inside these before they run."""
+
+    refused: dict[frozenset[str], str] = field(default_factory=dict)  # features, alone or together → why
+    sizes: dict[str, list[int]] = field(default_factory=dict)  # field → the only sizes it takes
+    always: dict[str, Any] = field(default_factory=dict)  # field → its value when a case leaves it off
+
+    def refuse(self, *features: str, because: str) -> None:
+        self.refused.setdefault(frozenset(features), because)
+
+    def allow(self, *features: str) -> bool:
+        return self.reason_against(features) is None
+
+    def reason_against(self, features: Collection[str]) -> str | None:
+        for refused, why in self.refused.items():
+            if refused.issubset(features):
+                return f"{' with '.join(sorted(refused))}: {why}"
+        return None
+
+    def conflicts(self, case: Case) -> list[frozenset[str]]:
+        features = case.features().keys()
+        return [refused for refused in self.refused if features >= refused]
+
+
+class Subject:
+    """The interface that laws and the runner see. Each kind adds its own way to call it."""
+
+    kind: ClassVar[str]
+    choices: ClassVar[Mapping[str, Collection[str]]] = {}  # its conventions
+    declarable: ClassVar[Collection[str]] = ()  # its other settings
+    features: ClassVar[Collection[str]] = ()  # what --require and `without` may name, besides dtypes
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.conventions = Conventions(self.choices)
+        self.limits = Limits()
+        self.notes: list[str] = []  # anything else that the reader of a report should know
+        for name, value in options.settings.items():
+            require_one_of(f"{self.kind} setting", name, [*self.choices, *self.declarable, "without"])
+            if name in self.choices:
+                self.conventions.pin(name, value, "--set")
+        without = options.settings.get("without", "").replace(",", " ").split()
+        for feature in (*without, *options.require):
+            require_one_of(f"{self.kind} feature", feature, [*self.features, *DTYPES])
+        for feature in without:
+            self.limits.refuse(feature, because="declared with --set")
+        for dtype in DTYPES:
+            if options.dtypes and dtype not in options.dtypes:
+                self.limits.refuse(dtype, because="not among --dtype")
+
+    def declared_size(self, name: str) -> int | None:
+        value = self.options.settings.get(name)
+        if value is not None and not (value.isdecimal() and int(value) > 0):
+            raise AuditError(f"{name} must be a positive whole number, not {value!r}.")
+        return None if value is None else int(value)
+
+    def exercise(self, case: Any) -> object:
+        """Call the subject on `case` in every way that the case asks for."""
+        raise NotImplementedError
+
+    def refusal(self, case: Case) -> str | None:
+        """Why the subject does not take `case`. A wrong answer is no refusal: the laws judge it."""
+        if reason := self.limits.reason_against(case.features()):
+            return reason
+        try:
+            with trial(case):
+                self.exercise(case)
+        except Rejected as rejection:
+            return str(rejection)
+        except Violation:
+            pass
+        return None
+
+    def learn_refusals(self, anchor: Case, probes: Mapping[str, Mapping[str, Any]], together: int) -> None:
+        """Try each set of `together` features on top of a case that the subject takes."""
+        for features in combinations(probes, together):
+            case = self.adapt(anchor.but(**{k: v for name in features for k, v in probes[name].items()}))
+            untried = case.features().keys() >= set(features) and not self.limits.conflicts(case)
+            if untried and (reason := self.refusal(case)):
+                self.limits.refuse(*features, because=reason)
+
+    def adapt(self, case: C) -> C:
+        """Move sizes to the nearest that the subject takes, and turn on what it cannot do without."""
+        changes = {name: value for name, value in self.limits.always.items() if not getattr(case, name)}
+        for name, sizes in self.limits.sizes.items():
+            if (size := getattr(case, name)) is not None and size not in sizes:
+                changes[name] = next((larger for larger in sizes if larger > size), sizes[-1])
+        return case.but(**changes) if changes else case
+
+    def takes(self, case: Case) -> bool:
+        return self.adapt(case) == case and not self.limits.conflicts(case)
+
+    def fit(self, case: Case, space: Space, keep: str = "") -> Case | None:
+        """The nearest case of `space` that the subject takes, leaving the field `keep` alone."""
+        case = self.adapt(self.adapt(case).within(space.work))
+        while conflicts := self.limits.conflicts(case):
+            for other in self.alternatives(case, conflicts, space, keep):
+                if len(self.limits.conflicts(other)) < len(conflicts):
+                    case = other
+                    break
+            else:
+                return None
+        return case if case.features().keys() >= space.needs else None
+
+    def alternatives(
+        self, case: Case, conflicts: list[frozenset[str]], space: Space, keep: str
+    ) -> Iterator[Case]:
+        features = case.features()
+        wanted = space.needs & features.keys()
+        for feature in reversed(features):
+            if any(feature in conflict for conflict in conflicts):
+                for name in features[feature]:
+                    for value in space.axes.get(name, ()) if name != keep else ():
+                        other = self.adapt(self.adapt(case.but(**{name: value})).within(space.work))
+                        if other.features().keys() >= wanted:
+                            yield other

@@ -1,0 +1,74 @@
+"""One case's encounter with a subject: the only door through which the subject's code runs."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from attnspec.core.cases import Case
+from attnspec.core.errors import OutOfMemory, Rejected, Violation
+
+LARGEST_SHOWN = 64  # elements of one tensor
+
+
+class Monitor:
+    """Told what is about to run. Workers use it to survive crashes and hangs."""
+
+    def starting(self, case: Case) -> None: ...
+
+    def calling(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+@dataclass
+class Trial:
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    worst_ratio: float = 0.0  # of error to bound
+    sharp: bool | None = None  # whether some bound could tell right from wrong; None if none was used
+
+
+monitor: ContextVar[Monitor] = ContextVar("monitor", default=Monitor())  # noqa: B039
+current_trial: ContextVar[Trial | None] = ContextVar("current_trial", default=None)
+
+
+@contextlib.contextmanager
+def trial(case: Case) -> Iterator[Trial]:
+    monitor.get().starting(case)
+    torch.default_generator.manual_seed(case.seed)  # the subject's own random numbers
+    token = current_trial.set(started := Trial())
+    try:
+        yield started
+    finally:
+        current_trial.reset(token)
+
+
+@contextlib.contextmanager
+def subject_code(arguments: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Run the subject inside this. `arguments` are what a counterexample shows."""
+    if arguments is not None and (running := current_trial.get()) is not None:
+        running.calls.append({name: shown(value) for name, value in arguments.items()})
+    try:
+        with monitor.get().calling():
+            yield
+    except SystemExit as request:
+        raise Violation(f"it called sys.exit({request.code!r})") from None
+    except Exception as error:
+        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
+        first_line = next(iter(str(error).strip().splitlines()), "")[:200]
+        reason = f"raises {type(error).__name__}: {first_line}".removesuffix(": ")
+        raise (OutOfMemory if exhausted else Rejected)(reason) from error
+
+
+def shown(value: Any) -> Any:
+    """`value` as plain data: small tensors whole, large ones by shape."""
+    if not isinstance(value, torch.Tensor):
+        return value if isinstance(value, bool | int | float | tuple | None) else type(value).__name__
+    summary: dict[str, Any] = {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
+    if not value.is_contiguous() or value.storage_offset():
+        summary |= {"strides": list(value.stride()), "offset": value.storage_offset()}
+    if value.numel() <= LARGEST_SHOWN:
+        summary["values"] = value.tolist()
+    return summary
