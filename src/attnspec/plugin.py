@@ -1,0 +1,100 @@
+"""The pytest plugin: one test for each law and subject. It imports torch only when it meets a law."""
+
+import contextlib
+import sys
+from functools import cache
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from attnspec.core.errors import AuditError
+from attnspec.core.laws import PACKAGES, Law, laws_of
+from attnspec.core.options import Options
+
+if TYPE_CHECKING:
+    from attnspec.core.subject import Subject
+
+DEFAULT_TARGETS = {
+    "attention": ["attnspec.impl.attention:attention"],
+    "mha": [
+        "attnspec.impl.multihead:FusedMultiHeadAttention(12, 3)",
+        "attnspec.impl.multihead:SeparateMultiHeadAttention(4, 2)",
+    ],
+    "decoder": ["attnspec.impl.decoder:Decoder"],
+    "siglip": ["attnspec.impl.siglip:SigLIPLoss"],
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--attnspec", metavar="TARGET", help="run attnspec's laws on TARGET, not on impl/")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if (target := config.getoption("attnspec")) is None:
+        return
+    try:
+        subject_for(target)
+    except AuditError as error:
+        raise pytest.UsageError(str(error)) from None
+    if config.args_source != pytest.Config.ArgsSource.ARGS:
+        config.args = [str(resources.files(package)) for package in PACKAGES]
+        config.option.importmode = "importlib"
+        config.option.attnspec_laws_only = True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(
+    collector: pytest.Collector, name: str, obj: object
+) -> list[pytest.Item] | None:
+    laws = laws_of(obj) if callable(obj) else []
+    if not laws:
+        return [] if getattr(collector.config.option, "attnspec_laws_only", False) else None
+    chosen = collector.config.getoption("attnspec")
+    return [
+        LawItem.from_parent(
+            collector,
+            name=f"{name}[{law.clause}-{law.index}-{target.rpartition(':')[2]}]",
+            law=law,
+            target=target,
+        )
+        for law in laws
+        for target in ([chosen] if chosen else DEFAULT_TARGETS[law.kind])
+        if not chosen or subject_for(chosen).kind == law.kind
+    ]
+
+
+@cache
+def subject_for(target: str) -> "Subject":
+    from attnspec.run.bind import bind
+    from attnspec.run.inline import like_a_worker
+    from attnspec.run.targets import load
+
+    with like_a_worker(), contextlib.redirect_stdout(sys.stderr):
+        return bind(load(target), Options())
+
+
+class LawItem(pytest.Item):
+    def __init__(self, *, law: Law, target: str, **node: Any) -> None:
+        super().__init__(**node)
+        self.law, self.target = law, target
+
+    def runtest(self) -> None:
+        from attnspec.core.clauses import clause
+        from attnspec.report.text import as_string, finding
+        from attnspec.run.check import check
+        from attnspec.run.inline import like_a_worker
+
+        with like_a_worker():
+            result = check(self.law, subject_for(self.target))
+        if result.status == "fail":
+            pytest.fail(as_string(finding(result)), pytrace=False)
+        if result.status == "hazard":
+            pytest.xfail(f"hazard: {result.detail}")
+        if result.status != "pass":
+            if result.errored or clause(result.clause).core:
+                pytest.fail(f"{result.clause} is undecided: {result.detail}", pytrace=False)
+            pytest.skip(f"{result.status}: {result.detail}")
+
+    def reportinfo(self) -> tuple[Any, int, str]:
+        return self.path, self.law.body.__code__.co_firstlineno - 1, self.name

@@ -1,0 +1,2 @@
+def resembles(thing: object) -> bool:
+    return False

@@ -1,0 +1,3 @@
+"""The laws in `properties/` and `golden/` are collected by the plugin that the package installs."""
+
+pytest_plugins = ["pytester"]

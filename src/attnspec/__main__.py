@@ -1,0 +1,3 @@
+from attnspec.cli import app
+
+app(prog_name="attnspec")

@@ -1,0 +1,33 @@
+"""Binds an attention function: finds a call that it takes, then its limits and its conventions."""
+
+from typing import Any
+
+from attnspec.attention import conventions, limits
+from attnspec.attention.anchor import find_anchor
+from attnspec.attention.apis import agreed_pins
+from attnspec.attention.masks import detect_masks
+from attnspec.attention.subject import Attend
+from attnspec.core.modules import evaluating_copy
+from attnspec.core.options import Options
+
+
+def bind(function: Any, options: Options) -> Attend:
+    attend = Attend(evaluating_copy(function, options.device), options)
+    signature = attend.signature
+    source = f"--like {options.like}" if options.like else f"signature of {' or '.join(signature.apis)}"
+    for name, value in agreed_pins(signature.apis).items():
+        # The same APIs pack their tokens, or merge their heads, in their other entry points.
+        other_entry_point = name.endswith("layout") and {"query_starts", "heads"} & signature.roles.keys()
+        if name not in attend.conventions.pinned_by and not other_entry_point:
+            attend.conventions.pin(name, value, source)
+    limits.declare(attend)
+    anchor = find_anchor(attend)
+    limits.learn_shapes(attend, anchor)
+    anchor = detect_masks(attend, anchor)
+    anchor = conventions.detect_always_causal(attend, anchor)
+    probes = limits.learn_options(attend, anchor)
+    conventions.detect(attend, anchor, probes)
+    limits.learn_fewer_axes(attend, anchor, probes)
+    if signature.unbound:
+        attend.notes.append(f"Left at their defaults, so not checked: {', '.join(signature.unbound)}.")
+    return attend

@@ -1,0 +1,183 @@
+"""An attention function as the laws see it: the specification's inputs in, its outputs back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from attnspec.attention import layouts, values
+from attnspec.attention.arguments import lengths_of, parameter_of, spell, strides_for
+from attnspec.attention.bounds import Expected
+from attnspec.attention.cases import AttentionCase
+from attnspec.attention.inputs import Inputs
+from attnspec.attention.oracle import Upstream
+from attnspec.attention.signature import read_signature
+from attnspec.attention.strides import placed
+from attnspec.core.autodiff import Returned, invoke
+from attnspec.core.cases import Case
+from attnspec.core.compare import assert_within
+from attnspec.core.errors import Misshapen, Rejected, assume
+from attnspec.core.options import Options
+from attnspec.core.subject import C, Subject
+
+LAYOUTS = (*layouts.PADDED, *layouts.MERGED, *layouts.PACKED)
+CHOICES = {
+    "layout": LAYOUTS,
+    "output_layout": LAYOUTS,
+    "causality": ("optional", "always"),
+    "causal": ("top_left", "bottom_right"),
+    "ragged_corner": ("sample", "tensor"),
+    "lengths_cover": ("keys", "both"),
+    "mask": ("keep", "block", "additive"),
+    "float_mask": ("additive", "binary"),
+    "padding": ("block", "keep"),
+    "window": ("pair", "size"),
+    "window_edge": ("inclusive", "exclusive", "halved"),
+    "window_reach": ("both", "left", "causal"),
+    "grouping": ("blocks", "cycle"),
+    "empty_rows": ("zeros", "mean", "nan", "other"),
+    "dropout_heads": ("independent", "shared"),
+    "float64_arithmetic": ("float64", "float32"),
+}
+Slot = tuple[int, str]  # where a result is among the returned tensors, and its layout
+
+
+class Attend(Subject):
+    kind: ClassVar[str] = "attention"
+    choices = CHOICES
+    declarable = ("width_multiple", "min_width", "max_width", "length_multiple", "max_length")
+    features = (
+        *("causal", "non_causal", "cross", "more_keys", "more_queries", "value_width", "gqa", "kv_groups"),
+        *("scale", "nonpositive_scale", "softcap", "sinks", "bias", "float32_bias", "mask", "bool_mask"),
+        *("additive_mask", "padding", "lengths", "window", "offset", "negative_offset", "dropout"),
+        *("weights", "lse", "backward", "bias_backward", "lse_backward", "strides", "inner_strides"),
+        *("3_axes", "2_axes"),
+    )
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        super().__init__(options)
+        self.function = function
+        self.signature = read_signature(function, options.like)
+        self.slots: dict[tuple[str, ...], dict[str, Slot]] = {}  # for each set of extras asked for
+
+    def __call__(self, inputs: Inputs) -> "Result":
+        return self.run(inputs, self.arguments(inputs))
+
+    def arguments(self, inputs: Inputs) -> dict[str, Any]:
+        return spell(inputs, self.signature, self.conventions, self.options.device)
+
+    def run(self, inputs: Inputs, arguments: dict[str, Any]) -> "Result":
+        wrt = [parameter_of(name, self.signature) for name in inputs.form.wrt]
+        return Result(self, inputs, invoke(self.function, arguments, len(self.signature.positional), wrt))
+
+    def expect(self, inputs: Inputs, *, kept: Tensor | None = None, tied: bool = False) -> Expected:
+        """The oracle's answer under this subject's conventions. Skips a case that overflows its dtype."""
+        expected = Expected(inputs, self.conventions, kept=kept, tied=tied)
+        assume(expected.in_range)
+        return expected
+
+    def assert_right(self, inputs: Inputs) -> None:
+        """Hold everything that the call returns to the oracle."""
+        result, expected = self(inputs), self.expect(inputs)
+        assert_within(result.output, expected.output)
+        for extra in inputs.form.returns:
+            assert_within(result[extra], getattr(expected, extra), extra)
+
+    def assert_right_gradients(self, case: AttentionCase, result: "Result", expected: Expected) -> None:
+        has_keys, output = expected.exact.has_keys, result.output.detach().cpu()
+        # A row with no key has a clause of its own. If it is zero, its gradient must vanish too.
+        assume(output.isfinite().logical_or(has_keys).all())
+        flowing = has_keys | (output == 0).all(-1, keepdim=True)
+        flows = {"output": values.upstream(case, output, "output") * flowing}
+        for extra in result.inputs.form.returns:
+            wanted = (
+                result.raw(extra).requires_grad if extra == "weights" else self.limits.allow("lse_backward")
+            )
+            if wanted:
+                flows[extra] = values.upstream(case, result[extra], extra) * has_keys
+        actual, bounds = result.gradients(flows), expected.gradients(Upstream(**flows))
+        for name, gradient in actual.items():
+            assert_within(gradient, bounds[name], f"d{name}")
+
+    def exercise(self, case: AttentionCase) -> None:
+        result = self(case.inputs())
+        if case.wrt:
+            if not result.raw("output").requires_grad:
+                raise Rejected("its output is not differentiable")
+            result.gradients({"output": values.upstream(case, result.output, "output")})
+
+    def adapt(self, case: C) -> C:
+        assert isinstance(case, AttentionCase)
+        changes: dict[str, Any] = {}
+        layout = layouts.with_axes(self.conventions["layout"], case.axes)
+        if not {"H", "E"} & set(layout):
+            changes |= {"kv_heads": 1, "group": 1}
+        if not {"B", "T"} & set(layout):
+            changes["batch"] = 1
+        if case.window and self.conventions["window"] == "size":
+            size = next(side for side in case.window if side is not None)
+            right = {"both": size, "left": None, "causal": 0}[self.conventions["window_reach"]]
+            changes["window"] = (size, right)
+        if case.lengths == "keys" and self.conventions["lengths_cover"] == "both":
+            changes["lengths"] = "both"
+        if case.offset is not None and not case.causal:  # the offset belongs to the causal rule
+            changes["offset"] = None
+        adapted: Case = super().adapt(case.but(**changes) if changes else case)
+        return adapted  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class Result:
+    subject: Attend
+    inputs: Inputs
+    returned: Returned
+
+    @property
+    def output(self) -> Tensor:
+        return self["output"]
+
+    def slot(self, name: str) -> Slot:
+        slots = self.subject.slots.get(self.inputs.form.returns, {})
+        if name not in slots or slots[name][0] >= len(self.returned.tensors):
+            raise Misshapen(f"it returned no {name}")
+        index, layout = slots[name]
+        return index, layouts.with_axes(layout, self.inputs.form.axes)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        *rows, keys = self.inputs.scores_shape
+        return *rows, {"output": self.inputs.v.shape[3], "weights": keys, "lse": 1}[name]
+
+    def raw(self, name: str) -> Tensor:
+        return self.returned.tensors[self.slot(name)[0]]
+
+    def shape_in(self, name: str, layout: str) -> tuple[int, ...]:
+        return layouts.shape_in(layout, self.shape(name), lengths_of(self.inputs)[0])
+
+    def __getitem__(self, name: str) -> Tensor:
+        """The output, weights or lse, as (B, H, L, ·) on the CPU."""
+        raw, layout = self.raw(name), self.slot(name)[1]
+        if raw.shape != (shape := self.shape_in(name, layout)):
+            raise Misshapen(f"{name} has shape {list(raw.shape)}; expected {list(shape)}")
+        return layouts.restore(raw.detach().cpu(), layout, self.shape(name), lengths_of(self.inputs)[0])
+
+    def gradients(self, flows: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The gradient of each input that asked for one, given the gradients that flow into the results."""
+        inputs, subject = self.inputs, self.subject
+        query_lengths, key_lengths = lengths_of(inputs)
+        upstream = {}
+        for name, flow in flows.items():
+            index, layout = self.slot(name)
+            arranged = layouts.arrange(flow, layout, query_lengths).to(self.raw(name).dtype)
+            upstream[index] = placed(arranged, strides_for("upstream", inputs), subject.options.device)
+        found = self.returned.gradients(upstream)
+        layout = layouts.with_axes(subject.conventions["layout"], inputs.form.axes)
+        gradients = {}
+        for name in inputs.form.wrt:
+            gradient, shape = found[parameter_of(name, subject.signature)].cpu(), getattr(inputs, name).shape
+            lengths = query_lengths if name == "q" else key_lengths
+            in_layout = name in ("q", "k", "v")
+            gradients[name] = (
+                layouts.restore(gradient, layout, shape, lengths) if in_layout else gradient.reshape(shape)
+            )
+        return gradients

@@ -1,0 +1,107 @@
+"""The report as plain data. Workers send its parts as JSON, so nothing here imports torch."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from attnspec.core.clauses import clause
+
+FORMAT_VERSION = 1
+STATUSES = ("fail", "hazard", "inconclusive", "pass", "unsupported")  # the first found speaks for a clause
+EXIT_STATUS = {"conforms": 0, "violates": 1, "inconclusive": 2}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    clause: str
+    status: str
+    cases: int = 0  # that the subject took and the law judged
+    rejected: int = 0  # on which the subject raised
+    detail: str = ""
+    errored: bool = False  # the law itself raised
+    worst_ratio: dict[str, float] = field(default_factory=dict)  # of error to bound, for each dtype
+    counterexample: dict[str, Any] | None = None
+    diagnosis: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What binding and probing learnt about the subject."""
+
+    kind: str
+    conventions: dict[str, str] = field(default_factory=dict)
+    pinned_by: dict[str, str] = field(default_factory=dict)
+    limits: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Profile):
+    target: str
+    seed: int
+    effort: str
+    strict: bool
+    checks: list[Check]  # one for each clause
+
+    @property
+    def failures(self) -> list[Check]:
+        return [c for c in self.checks if c.status == "fail" or (self.strict and c.status == "hazard")]
+
+    @property
+    def undecided(self) -> list[Check]:
+        """The checks that keep an audit without failures from conforming."""
+        open_checks = [c for c in self.checks if c.status in ("unsupported", "inconclusive")]
+        return [c for c in open_checks if c.errored or clause(c.clause).core]
+
+    @property
+    def verdict(self) -> str:
+        return "violates" if self.failures else "inconclusive" if self.undecided else "conforms"
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS[self.verdict]
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(check.status for check in self.checks)
+
+    def __getitem__(self, clause_id: str) -> Check:
+        return {check.clause: check for check in self.checks}[clause_id]
+
+    def to_json(self) -> str:
+        document = {"format_version": FORMAT_VERSION, "verdict": self.verdict, **asdict(self)}
+        return json.dumps(finite(document), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as strings."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def merged(checks: list[Check]) -> Check:
+    """One check from those of all the laws of a clause."""
+    leader = min(checks, key=lambda c: (STATUSES.index(c.status), not c.errored, size_of(c)))
+    ratios: dict[str, float] = {}
+    for check in checks:
+        for dtype, ratio in check.worst_ratio.items():
+            ratios[dtype] = max(ratio, ratios.get(dtype, 0.0))
+    return replace(
+        leader,
+        cases=sum(check.cases for check in checks),
+        rejected=sum(check.rejected for check in checks),
+        worst_ratio=ratios,
+    )
+
+
+def size_of(check: Check) -> tuple[int, int]:
+    """Orders counterexamples, simplest first."""
+    example = check.counterexample or {}
+    return len(example.get("calls", ())), example.get("work", 0) + len(example.get("case", ()))

@@ -1,0 +1,66 @@
+"""Finds out which kind of subject an object is, and binds it."""
+
+import importlib
+import os
+import platform
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from attnspec.core.errors import AuditError
+from attnspec.core.options import KINDS, Options
+from attnspec.core.subject import Subject
+from attnspec.report.model import Profile
+from attnspec.run.targets import instantiate
+
+
+def package_of(kind: str) -> Any:
+    """Each kind's package offers `resembles(thing)` and `bind(thing, options)`."""
+    return importlib.import_module(f"attnspec.{kind}")
+
+
+def kind_of(thing: Any, options: Options) -> str:
+    if options.kind or options.like:
+        return options.kind or "attention"
+    # Attention is the least particular, so it is asked last.
+    for kind in reversed(KINDS):
+        if package_of(kind).resembles(thing):
+            return kind
+    raise AuditError(f"Cannot tell what the target computes. Say so with --as {'|'.join(KINDS)}.")
+
+
+def bind(thing: Any, options: Options) -> Subject:
+    try:
+        torch.empty(0, device=options.device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise AuditError(f"The device {options.device!r} cannot be used: {error}") from None
+    torch.default_generator.manual_seed(options.seed % 2**63)  # every worker builds the same weights
+    thing = instantiate(thing)
+    subject: Subject = package_of(kind_of(thing, options)).bind(thing, options)
+    return subject
+
+
+def profile_of(subject: Subject) -> Profile:
+    limits = {" with ".join(sorted(features)): why for features, why in subject.limits.refused.items()}
+    for name, sizes in subject.limits.sizes.items():
+        limits[name] = f"only {', '.join(map(str, sizes))}"
+    device = torch.device(subject.options.device)
+    return Profile(
+        kind=subject.kind,
+        conventions=dict(subject.conventions),
+        pinned_by=subject.conventions.pinned_by,
+        limits=limits,
+        notes=subject.notes,
+        versions={
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            **{name: metadata.version(name) for name in ("attnspec", "hypothesis")},
+        },
+        hardware={
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
+            "machine": platform.machine(),
+            "cpu": torch.backends.cpu.get_cpu_capability(),
+            "cores": str(os.cpu_count()),
+        },
+    )

@@ -1,0 +1,96 @@
+"""Runs one law on one subject and gives the result its status."""
+
+import traceback
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from attnspec.core.cases import Case
+from attnspec.core.clauses import clause
+from attnspec.core.errors import Discard, OutOfMemory, Rejected, Undecided
+from attnspec.core.generate import generate
+from attnspec.core.laws import Law
+from attnspec.core.shrink import shrink
+from attnspec.core.subject import Subject
+from attnspec.core.trial import trial
+from attnspec.report.model import Check
+
+
+def check(law: Law, subject: Subject) -> Check:
+    try:
+        result = LawRun(law, subject).check()
+    except Undecided as reason:
+        return Check(clause=law.clause, status="inconclusive", detail=str(reason))
+    except Exception:
+        detail = f"the law {law.name} itself raised:\n{traceback.format_exc(limit=-3)}"
+        return Check(clause=law.clause, status="inconclusive", detail=detail, errored=True)
+    if result.status == "unsupported" and law.cases.needs & set(subject.options.require):
+        return replace(result, status="fail", detail=f"required, but unsupported: {result.detail}")
+    return result
+
+
+class LawRun:
+    def __init__(self, law: Law, subject: Subject) -> None:
+        self.law, self.subject = law, subject
+        self.judged = 0
+        self.sharp = False
+        self.rejections: Counter[str] = Counter()
+        self.out_of_memory = ""
+        self.worst_ratio: dict[str, float] = {}
+        self.failures: dict[Case, dict[str, Any]] = {}
+
+    def check(self) -> Check:
+        space = self.law.cases
+        if reason := self.subject.limits.reason_against(space.needs):
+            return self.result("unsupported", reason)
+        cases = generate(space, self.subject, self.law.name)
+        for case in cases:
+            if self.fails(case):
+                status = "fail" if clause(self.law.clause).level == "MUST" else "hazard"
+                found = self.result(status, "")  # counted before shrinking adds its own trials
+                example = self.failures[shrink(case, space, self.subject, self.fails)]
+                return replace(found, detail=example["message"], counterexample=example)
+        if self.sharp:
+            return self.result("pass", self.out_of_memory)
+        if self.judged:
+            return self.result("inconclusive", "every bound was too loose to tell; try a finer --dtype")
+        if self.rejections:
+            return self.result("unsupported", self.rejections.most_common(1)[0][0])
+        return self.result("unsupported", "no case for this clause lies inside the subject's limits")
+
+    def fails(self, case: Case) -> bool:
+        with trial(case) as seen:
+            try:
+                self.law.body(self.subject, case)
+            except Discard:
+                return False
+            except Rejected as rejection:
+                self.rejections[str(rejection)] += 1
+                if isinstance(rejection, OutOfMemory) and not self.out_of_memory:
+                    self.out_of_memory = f"ran out of memory on {case.recipe()}"
+                return False
+            except AssertionError as violation:
+                self.failures[case] = {
+                    "message": str(violation) or traceback.extract_tb(violation.__traceback__)[-1].line,
+                    "law": self.law.name,
+                    "case": case.recipe(),
+                    "work": case.work(),
+                    "calls": seen.calls[-3:],
+                    **getattr(violation, "evidence", {}),
+                }
+        self.judged += 1
+        if case in self.failures:
+            return True
+        self.sharp |= seen.sharp is not False
+        self.worst_ratio[case.dtype] = max(seen.worst_ratio, self.worst_ratio.get(case.dtype, 0.0))
+        return False
+
+    def result(self, status: str, detail: str) -> Check:
+        return Check(
+            clause=self.law.clause,
+            status=status,
+            detail=detail,
+            cases=self.judged,
+            rejected=self.rejections.total(),
+            worst_ratio=dict(self.worst_ratio),
+        )

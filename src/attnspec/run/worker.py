@@ -1,0 +1,76 @@
+"""A worker process: loads the target, then checks the laws that its parent names, a JSON line each."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attnspec.core.cases import Case
+from attnspec.core.errors import AuditError
+from attnspec.core.laws import discover
+from attnspec.core.options import Options
+from attnspec.core.trial import Monitor, monitor
+from attnspec.run.bind import bind, profile_of
+from attnspec.run.check import check
+from attnspec.run.targets import load
+
+
+class Journal(Monitor):
+    """Leaves on disk what the parent needs if this process never answers."""
+
+    def __init__(self, path: Path, timeout: float) -> None:
+        self.file = path.open("wb", buffering=0)
+        self.timeout = timeout
+
+    def starting(self, case: Case) -> None:
+        self.file.seek(0)
+        self.file.write(json.dumps({"kind": case.kind, "case": case.recipe()}).encode() + b"\n")
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        # faulthandler's timer needs no interpreter lock, so it also ends a hang in native code.
+        faulthandler.dump_traceback_later(self.timeout, exit=True, file=2)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def main() -> None:
+    # The subject gets the log as its standard output and nothing as its input.
+    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    def answer(message: Any) -> None:
+        print(json.dumps(message), file=answers, flush=True)
+
+    start = json.loads(requests.readline())
+    options = Options(**start["options"])
+    monitor.set(Journal(Path(start["journal"]), options.timeout))
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # sums, and so counterexamples, must not depend on the number of workers
+    known = discover()
+    try:
+        torch.default_generator.manual_seed(options.seed % 2**63)
+        subject = bind(load(start["target"]), options)
+    except AuditError as error:
+        answer({"error": str(error)})
+        return
+    laws = {law.name: law for law in known if law.kind == subject.kind}
+    answer({"profile": asdict(profile_of(subject)), "laws": {name: law.clause for name, law in laws.items()}})
+    for line in requests:
+        answer(asdict(check(laws[json.loads(line)], subject)))
+
+
+if __name__ == "__main__":
+    del sys.argv[1:]
+    main()
