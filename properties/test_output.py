@@ -1,0 +1,40 @@
+"""The output is the oracle's, within the derived bound."""
+
+from attnspec import law
+from attnspec.attention.cases import BIASES, ENCODINGS, HIDING, SCALES, SCORING, attention_cases
+
+BIASED = {"bias": BIASES, "bias_axes": ENCODINGS["bias_axes"]}
+EVERYTHING = (
+    HIDING | SCORING | {"mask_encoding": ENCODINGS["mask_encoding"], "returns": ["", "weights", "lse"]}
+)
+
+
+@law("attention.output", attention_cases(group=1, value_width=None, draws=30))
+@law("attention.cross", attention_cases(needs="cross"))
+@law("attention.value_width", attention_cases(needs="value_width", value_width=[1, 2, 5, 16, 24, 128]))
+@law("attention.grouping", attention_cases(needs="gqa", group=[2, 3, 4, 8], kv_heads=[1, 2, 3, 4]))
+@law("attention.scale", attention_cases(needs="scale", scale=SCALES, draws=20))
+@law("attention.bias", attention_cases(needs="bias", **BIASED, draws=20))
+@law(
+    "attention.bias",
+    attention_cases(needs="bias float32_bias", **BIASED, float32_bias=True, keys=[2, 17, 70], draws=20),
+)
+@law(
+    "attention.softcap",
+    attention_cases(needs="softcap", softcap=[1.0, 5.0, 50.0], scores=["integers", "sharp"]),
+)
+@law("attention.sinks", attention_cases(needs="sinks", sinks=["normal", "dominant", "negligible"]))
+@law("attention.axes", attention_cases(needs="3_axes", axes=3, mask=[None, "random"]))
+@law("attention.axes", attention_cases(needs="2_axes", axes=2, mask=[None, "random"]))
+@law("attention.weights", attention_cases(needs="weights", **EVERYTHING | {"returns": "weights"}, draws=20))
+@law("attention.lse", attention_cases(needs="lse", **EVERYTHING | {"returns": "lse"}, draws=20))
+@law("attention.combinations", attention_cases(**EVERYTHING, pairs=True, draws=30))
+def test_results_agree_with_the_oracle(attend, case):
+    attend.assert_right(case.inputs())
+
+
+@law("attention.shape", attention_cases(mask=[None, "random"], width=[1, 3, 8, 16]))
+def test_the_output_has_the_shape_and_dtype_of_the_inputs(attend, case):
+    output = attend(case.inputs()).output
+    assert output.shape == (case.batch, case.heads, case.rows, case.channels)
+    assert output.dtype == case.torch_dtype, f"the output is {output.dtype} for {case.torch_dtype} inputs"
