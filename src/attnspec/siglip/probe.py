@@ -1,0 +1,119 @@
+"""Binds a SigLIP loss: finds where its scalars go and what they mean, then what it does not take."""
+
+import math
+from itertools import product
+from typing import Any
+
+from attnspec.core.errors import AuditError, Discard, Rejected, Violation
+from attnspec.core.modules import evaluating_copy
+from attnspec.core.options import DTYPES, Options
+from attnspec.core.trial import trial
+from attnspec.siglip.cases import SCALARS, SIZES, WIDTHS, SiglipCase
+from attnspec.siglip.signature import Slot, placements
+from attnspec.siglip.subject import Loss
+
+ANCHOR = SiglipCase(n=8, width=16, rows="matched", t=3.0, bias=-1.0)
+
+
+def bind(function: Any, options: Options) -> Loss:
+    original = evaluating_copy(function, options.device)
+    loss = Loss(original, options)
+    candidates = placements(original)
+    anchor, candidates = find_anchor(loss, original, candidates)
+    detect_reading(loss, original, candidates, anchor)
+    learn_limits(loss, anchor)
+    if loss.limits.allow("float64"):
+        # Long rows make the allowance for a guarded length negligible.
+        fine = [anchor.but(dtype="float64", lengths="long", seed=seed, t=3.0 + seed / 7) for seed in range(4)]
+        backward = "all" if loss.limits.allow("backward", "float64") else ""
+        loss.conventions.detect(
+            "float64_arithmetic", lambda: any(misfit(loss, case.but(grad=backward)) for case in fine)
+        )
+    names = {role: slot.name for role, slot in loss.slots.items()}
+    loss.notes.append(f"The temperature is `{names['temperature']}` and the bias is `{names['bias']}`.")
+    return loss
+
+
+def suppose(loss: Loss, original: Any, slots: dict[str, Slot]) -> None:
+    """Start from a fresh copy, because a wrong guess overwrites scalars that mean something else."""
+    loss.function, loss.slots = evaluating_copy(original, loss.options.device), slots
+
+
+def find_anchor(
+    loss: Loss, original: Any, candidates: list[dict[str, Slot]]
+) -> tuple[SiglipCase, list[dict[str, Slot]]]:
+    """A case that the subject takes, and the placements under which it does."""
+    reasons = []
+    for dtype, n in product(filter(loss.limits.allow, DTYPES), (ANCHOR.n, 64, 2)):
+        anchor, taken = ANCHOR.but(dtype=dtype, n=n), []
+        for slots in candidates:
+            suppose(loss, original, slots)
+            if reason := loss.refusal(anchor.but(lengths="unit")):
+                reasons.append(reason)
+            else:
+                taken.append(slots)
+        if taken:
+            return anchor, taken
+    raise AuditError(
+        f"The loss takes no batch that was tried: it {next(iter(reasons), 'has no dtype left')}. "
+        "It must accept two tensors of shape (n, D); wrap it in a function (x, y, temperature, bias)."
+    )
+
+
+def detect_reading(loss: Loss, original: Any, candidates: list[dict[str, Slot]], anchor: SiglipCase) -> None:
+    """Keep the placement and the conventions under which the subject is nearest to the formula."""
+    # One pair with no bias comes first: a wrong divisor, label or bias cannot then distort the reading.
+    probes = [anchor.but(n=1, bias=0.0, rows="opposite"), anchor, anchor.but(t=0.5, bias=2.5)]
+    conventions = loss.conventions
+
+    def adopt(reading: tuple[dict[str, Slot], str, str, int]) -> None:
+        slots, conventions["temperature"], conventions["normalisation"], loss.position = reading
+        suppose(loss, original, slots)
+
+    def misfits(reading: tuple[dict[str, Slot], str, str, int]) -> list[float]:
+        adopt(reading)
+        return [misfit(loss, case) for case in probes]
+
+    positions = range(scalars_returned(loss, original, candidates[0], anchor))
+    readings = product(candidates, *map(conventions.candidates, ("temperature", "normalisation")), positions)
+    adopt(min(readings, key=misfits))  # type: ignore[arg-type]
+
+
+def scalars_returned(loss: Loss, original: Any, slots: dict[str, Slot], anchor: SiglipCase) -> int:
+    suppose(loss, original, slots)
+    try:
+        with trial(anchor):
+            return len(loss(loss.batch(anchor.but(lengths="unit"))).returned.tensors)
+    except Violation as violation:
+        raise AuditError(f"The target is not a loss: {violation}. Reduce it in a wrapper.") from None
+
+
+def misfit(loss: Loss, case: SiglipCase) -> float:
+    """Zero if the results are within their bounds, and otherwise the distance from the right loss."""
+    try:
+        with trial(case):
+            batch = loss.batch(case)
+            result, expected = loss(batch, loss.wrt(case)), loss.expect(batch)
+            gradients = result.gradients()
+    except (Rejected, Violation, Discard):
+        return math.inf
+    bounds = expected.gradients()
+    if expected.loss.admits(result.loss) and all(bounds[name].admits(g) for name, g in gradients.items()):
+        return 0.0
+    return float((result.loss / expected.loss.value).log().abs().nan_to_num(math.inf)) + math.ulp(0)
+
+
+def learn_limits(loss: Loss, anchor: SiglipCase) -> None:
+    for name, ladder in {"n": SIZES, "width": WIDTHS}.items():
+        taken = {size for size in ladder if loss.refusal(anchor.but(**{name: size})) is None}
+        if len(taken) < len(ladder):
+            loss.limits.sizes[name] = sorted({getattr(anchor, name), *taken})
+    if loss.conventions["normalisation"] == "caller":
+        loss.limits.refuse("normalises", because="it leaves that to its caller")
+    for name in SCALARS:
+        if not loss.slots[name].learnable:
+            loss.limits.refuse(f"{name}_backward", because=f"`{loss.slots[name].name}` is not learnable")
+    probes: dict[str, dict[str, Any]] = {dtype: {"dtype": dtype} for dtype in DTYPES}
+    probes |= {"backward": {"grad": "all"}, "float32_scalars": {"float32_scalars": True}}
+    for together in (1, 2):
+        loss.learn_refusals(anchor, probes, together)
