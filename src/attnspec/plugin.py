@@ -1,15 +1,16 @@
 """The pytest plugin: one test for each law and subject. It imports torch only when it meets a law."""
 
 import contextlib
+import inspect
 import sys
+from collections.abc import Generator
 from functools import cache
-from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from attnspec.core.errors import AuditError
-from attnspec.core.laws import PACKAGES, Law, laws_of
+from attnspec.core.laws import Law, discover, laws_of
 from attnspec.core.options import Options
 
 if TYPE_CHECKING:
@@ -38,23 +39,35 @@ def pytest_configure(config: pytest.Config) -> None:
     except AuditError as error:
         raise pytest.UsageError(str(error)) from None
     if config.args_source != pytest.Config.ArgsSource.ARGS:
-        config.args = [str(resources.files(package)) for package in PACKAGES]
-        config.option.importmode = "importlib"
-        config.option.attnspec_laws_only = True
+        config.args = []  # no path was named, so run the installed laws and nothing else
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if isinstance(collector, pytest.Session) and not collector.config.args:
+        report.result.append(InstalledLaws.from_parent(collector, name="attnspec", nodeid="attnspec"))
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makeitem(
-    collector: pytest.Collector, name: str, obj: object
-) -> list[pytest.Item] | None:
-    laws = laws_of(obj) if callable(obj) else []
-    if not laws:
-        return [] if getattr(collector.config.option, "attnspec_laws_only", False) else None
-    chosen = collector.config.getoption("attnspec")
+def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> list[pytest.Item] | None:
+    return items_for(laws, collector) if inspect.isfunction(obj) and (laws := laws_of(obj)) else None
+
+
+class InstalledLaws(pytest.Collector):
+    def collect(self) -> list[pytest.Item]:
+        return items_for(discover(), self)
+
+
+def items_for(laws: list[Law], parent: pytest.Collector) -> list[pytest.Item]:
+    chosen = parent.config.getoption("attnspec")
     return [
         LawItem.from_parent(
-            collector,
-            name=f"{name}[{law.clause}-{law.index}-{target.rpartition(':')[2]}]",
+            parent,
+            name=f"{law.body.__name__}[{law.clause}-{law.index}-{target.rpartition(':')[2]}]",
             law=law,
             target=target,
         )

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from attnspec.core.autodiff import Returned, invoke, tensors_in
 from attnspec.core.compare import Bounded, as_float64
 from attnspec.core.errors import Misshapen, Rejected, Undecided
+from attnspec.core.modules import ModuleSubject
 from attnspec.core.options import Options
 from attnspec.core.precision import precision_of
 from attnspec.core.signatures import assign_roles, parameters_of
 from attnspec.core.trial import subject_code
 from attnspec.decoder.cases import DecoderCase
 from attnspec.decoder.oracle import mean_loss
-from attnspec.mha.copies import ModuleSubject
 
 TARGETS = {"targets": "targets target labels y target_ids"}
 FINEST_FIRST = ("float64", "float32", "float16", "bfloat16")

@@ -10,10 +10,10 @@ from attnspec.attention.signature import OPTIONS
 from attnspec.core.autodiff import invoke
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import Misshapen, Undecided
+from attnspec.core.modules import ModuleSubject
 from attnspec.core.options import Options
 from attnspec.core.signatures import assign_roles, parameters_of
 from attnspec.mha.cases import MhaCase
-from attnspec.mha.copies import ModuleSubject
 from attnspec.mha.oracle import Weights, multi_head
 
 

@@ -1,0 +1,28 @@
+"""Shortcuts that the engine's tests share."""
+
+import subprocess
+import sys
+
+from attnspec.core.laws import discover
+from attnspec.core.options import Options
+from attnspec.report.model import merged
+from attnspec.run.bind import bind
+from attnspec.run.check import check
+from attnspec.run.inline import like_a_worker
+
+
+def bound(thing, **options):
+    with like_a_worker():
+        return bind(thing, Options(**options))
+
+
+def check_clause(thing, clause, **options):
+    """The result of one clause, without the cost of a whole audit."""
+    subject = bound(thing, **options)
+    with like_a_worker():
+        return merged([check(law, subject) for law in discover() if law.clause == clause])
+
+
+def run_cli(*arguments, cwd=None):
+    command = [sys.executable, "-P", "-m", "attnspec", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300)
