@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sympy import Expr, Matrix, Rational, exp, log, ones, sqrt, zeros
+from sympy import Expr, Matrix, Rational, exp, log, ones, sqrt, tanh, zeros
 
 from .calculus import gradients
 from .trace import Trace
 
 
+def band(queries: int, keys: int, left: int, right: int) -> Matrix:
+    return Matrix(queries, keys, lambda i, j: 1 if i - left <= j <= i + right else 0)
+
+
 def causal_mask(length: int) -> Matrix:
-    return Matrix(length, length, lambda i, j: 1 if j <= i else 0)
+    return band(length, length, length, 0)
 
 
 def attend(
@@ -20,35 +24,50 @@ def attend(
     mask: Matrix | None = None,
     bias: Matrix | None = None,
     scale: Expr | None = None,
+    softcap: int | None = None,
+    sinks: Matrix | None = None,
 ) -> dict[str, Any]:
     """Every step of attention. `scores` holds the scale and the bias but not the mask, so it is finite."""
     mask = ones(q.rows, k.rows) if mask is None else mask
     bias = zeros(q.rows, k.rows) if bias is None else bias
     scale = 1 / sqrt(q.cols) if scale is None else scale
 
-    scores = scale * q * k.T + bias
+    products = scale * q * k.T
+    scores = (products if softcap is None else softcap * (products / softcap).applyfunc(tanh)) + bias
     masses = scores.applyfunc(exp).multiply_elementwise(mask)
-    totals = [sum(masses.row(i)) for i in range(q.rows)]
+    totals = [sum(masses.row(i)) + (0 if sinks is None else exp(sinks[0])) for i in range(q.rows)]
     weights = Matrix(q.rows, k.rows, lambda i, j: masses[i, j] / totals[i])
     return {"scores": scores, "weights": weights, "output": weights * v, "lse": [log(t) for t in totals]}
 
 
-def derive(id: str, note: str, *, causal: bool = False, scale: Expr | None = None, **inputs: Matrix) -> Trace:
+def derive(
+    id: str,
+    note: str,
+    *,
+    causal: bool = False,
+    offset: int | None = None,
+    window: tuple[int, int] | None = None,
+    scale: Expr | None = None,
+    softcap: int | None = None,
+    **inputs: Matrix,
+) -> Trace:
     """Trace the forward pass and, given `upstream`, the gradients of Σ upstream ⊙ output."""
     q, k, v = inputs["q"], inputs["k"], inputs["v"]
     mask = inputs.get("mask", ones(q.rows, k.rows))
-    options: dict[str, bool | float] = {}
-    if causal:
-        options["causal"] = True
-        mask = mask.multiply_elementwise(causal_mask(q.rows))  # square only: libraries differ on the rest
-    if scale is not None:
-        options["scale"] = float(scale)  # a plain JSON number, so choose one that a float holds exactly
+    if causal:  # with an offset, or square: libraries differ on the rest
+        mask = mask.multiply_elementwise(band(q.rows, k.rows, k.rows, offset or 0))
+    if window:
+        mask = mask.multiply_elementwise(band(q.rows, k.rows, *window))
+    # Options are plain JSON, so choose a scale that a float holds exactly.
+    given = {"causal": causal or None, "offset": offset, "window": window, "softcap": softcap}
+    options = {name: x for name, x in (given | {"scale": scale and float(scale)}).items() if x is not None}
+    fixed = {"mask": mask, "scale": scale, "softcap": softcap, "sinks": inputs.get("sinks")}
 
     def objective(**free: Matrix) -> Expr:
-        return sum(attend(**free, mask=mask, scale=scale)["output"].multiply_elementwise(inputs["upstream"]))
+        return sum(attend(**free, **fixed)["output"].multiply_elementwise(inputs["upstream"]))
 
     point = {"q": q, "k": k, "v": v, "bias": inputs.get("bias", zeros(q.rows, k.rows))}
-    steps = attend(**point, mask=mask, scale=scale)
+    steps = attend(**point, **fixed)
     if "upstream" in inputs:
         steps |= gradients(objective, point)
     return Trace(id, "attention", note, inputs, steps, options)
@@ -100,6 +119,41 @@ def traces() -> Iterator[Trace]:
         k=k / doubling * 4 * log(2),
         v=v,
         scale=Rational(1, 4),
+    )
+    yield derive(
+        "offset",
+        "Two queries after one cached key: query i sees keys 0 to i + 1. Shows the wrong causal corner.",
+        q=q[:2, :],
+        k=k,
+        v=v,
+        causal=True,
+        offset=1,
+    )
+    yield derive(
+        "window",
+        "Each query sees itself and one key before it. Shows a window that is one key too wide or narrow.",
+        q=q,
+        k=k,
+        v=v,
+        causal=True,
+        window=(1, 0),
+    )
+    yield derive(
+        "softcap",
+        "The cap comes after the scale and before the bias. Shows any other order.",
+        q=q[:2, :],
+        k=k,
+        v=v,
+        bias=bias,
+        softcap=1,
+    )
+    yield derive(
+        "sink",
+        "A sink of log 4 takes half of the retrieval's weight. Shows one that is scaled or counted twice.",
+        q=Matrix([[1, 0]]),
+        k=Matrix([[doubling, 0], [0, 1], [0, -1]]),
+        v=v,
+        sinks=Matrix([log(4)]),
     )
     yield derive(
         "gradients",

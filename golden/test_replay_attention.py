@@ -27,7 +27,7 @@ def with_shape_of_trace(case):
 
 def inputs_of_trace(case):
     given = {name: x.to(case.torch_dtype) for name, x in TRACES[case.trace].inputs.items()}
-    tensors = {name: x if name == "sinks" else x[None, None] for name, x in given.items()}
+    tensors = {name: x.flatten() if name == "sinks" else x[None, None] for name, x in given.items()}
     upstream, mask = tensors.pop("upstream", None), tensors.pop("mask", None)
     return case.inputs().but(**tensors, mask=None if mask is None else mask.bool()), upstream
 

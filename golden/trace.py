@@ -23,7 +23,7 @@ class Trace:
     note: str
     inputs: Mapping[str, Exact]
     steps: Mapping[str, Exact]
-    options: Mapping[str, bool | int | float] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
 
     def to_json(self) -> str:
         """Lay the trace out with one matrix to a line, which `json.dumps` cannot do by itself."""

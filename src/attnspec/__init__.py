@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attnspec.api import assert_conforms as assert_conforms
     from attnspec.api import audit as audit
+    from attnspec.attention.close import assert_attention_close as assert_attention_close
     from attnspec.core.compare import Bounded as Bounded
     from attnspec.core.compare import assert_within as assert_within
     from attnspec.core.errors import AuditError as AuditError
@@ -18,6 +19,7 @@ HOMES = {
     "AuditError": "core.errors",
     "Bounded": "core.compare",
     "Report": "report.model",
+    "assert_attention_close": "attention.close",
     "assert_conforms": "api",
     "assert_within": "core.compare",
     "assume": "core.errors",

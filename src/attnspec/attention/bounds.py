@@ -1,6 +1,5 @@
 """The error that a right implementation may make in each element, as derived in `spec/accuracy.md`."""
 
-import math
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -29,9 +28,10 @@ class Expected:
         conventions: Mapping[str, str],
         *,
         kept: Tensor | None = None,
+        rows: Tensor | None = None,
         tied: bool = False,
     ) -> None:
-        self.exact = Forward(inputs, conventions, kept)
+        self.exact = Forward(inputs, conventions, kept, rows)
         self.inputs, self.tied = inputs, tied
         self.precision = precision_of(inputs.q.dtype, conventions["float64_arithmetic"])
 
@@ -68,7 +68,7 @@ class Expected:
     def score_error(self) -> Tensor:
         """E in the derivation: zero at hidden keys."""
         f, u = self.exact, self.precision.u
-        error = self.capped_error.add(f.log_weights, alpha=-2 * u)
+        error = self.capped_error.add(f.shifted, alpha=-2 * u)
         if f.bias is not None:
             error.add_(3 * f.bias.abs() + f.capped.abs(), alpha=self.precision.u_sum if self.tied else u)
         return error.masked_fill_(f.hidden, 0.0)
@@ -105,7 +105,7 @@ class Expected:
         roundings = 5 if f.survival is None else 7
         summed = (3 * f.k.shape[2] + EXP_ROUNDOFFS) * p.u_sum
         lse_error = self.lse_rounding if lse_error is None else lse_error
-        return (roundings * p.u + summed + lse_error).clamp(max=LARGEST_EXPONENT).expm1()
+        return ((roundings + f.log_total) * p.u + summed + lse_error).clamp(max=LARGEST_EXPONENT).expm1()
 
     @cached_property
     def lse_rounding(self) -> Tensor:
@@ -141,7 +141,8 @@ class Expected:
         """The output when all of a head's values are equal: errors in the scores cannot move it."""
         f = self.exact
         underflow = 2 * self.precision.tiny * f.k.shape[2]
-        bound = (self.relative_error() + self.sink_drift + underflow) * f.v[:, :, :1].abs()
+        spread = -self.precision.u * (f.weights * f.shifted).nansum(-1, keepdim=True)
+        bound = (self.relative_error() + spread + self.sink_drift + underflow) * f.v[:, :, :1].abs()
         return self.bounded(f.output, bound + self.floor(f.k.shape[2]), f.has_keys)
 
     @cached_property
@@ -151,7 +152,7 @@ class Expected:
     @cached_property
     def lse(self) -> Bounded:
         f = self.exact
-        rounded = 2 * self.precision.u * (f.lse.abs() + f.peak.abs() + f.total.log())
+        rounded = 2 * self.precision.u * (f.lse.abs() + f.peak.abs() + f.log_total)
         return self.bounded(f.lse, self.normaliser_error + self.relative_error() + rounded, f.has_keys)
 
     def gradients(self, upstream: Upstream) -> dict[str, Bounded]:
@@ -175,7 +176,8 @@ class Expected:
         error = weight_error * b.surplus.abs() + envelope * (d_weights_error + 3 * p.u * size + row_error)
         # Differentiating through the subtracted maximum leaves a row's rounding noise on that one key.
         noise = (envelope * size).sum(-1, keepdim=True) + row_size
-        may_be_peak = f.log_weights + self.score_error >= f.peak - f.lse - self.normaliser_error
+        least_peak = (f.shifted - self.score_error).amax(-1, keepdim=True)
+        may_be_peak = f.shifted + self.score_error >= least_peak
         error += noise * (4 * p.u * may_be_peak.double() + 4 * p.u_sum)
         error += p.tiny * (2 + f.v.abs().sum(-1)[..., None, :])
         error.masked_fill_(f.hidden, 0.0)
@@ -215,5 +217,10 @@ class Expected:
         _, heads, queries, _ = self.inputs.scores_shape
         p, group = self.precision, heads // self.exact.kv_heads
         each_pass = self.relative_error(self.lse_rounding.clamp(max=1 / 8)).amax()
-        exponent = 4 * p.u * math.log(self.exact.k.shape[2])
-        return float(2 * each_pass + exponent + (2 + group) * p.u + queries * group * p.u_sum)
+        return float(2 * each_pass + (2 + group) * p.u + queries * group * p.u_sum)
+
+    def adjoint_floor(self, flow: Tensor) -> float:
+        """What underflow may cost either side of ⟨dv, v⟩ = ⟨flow, output⟩, for one channel."""
+        _, heads, queries, keys = self.inputs.scores_shape
+        sizes = (1 + float(flow.abs().amax())) * (1 + float(self.exact.v.abs().amax()))
+        return 4 * self.precision.tiny * heads * queries * keys * sizes

@@ -9,7 +9,9 @@ from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
 
 TILE_EDGES = [2**power + step for power in range(3, 14) for step in (-1, 0, 1)]
-LENGTHS = sorted([1, 2, 3, 4, 5, 6, 12, 24, 48, 70, 100, 130, 200, 300, 384, 700, 1500, 3000, *TILE_EDGES])
+LENGTHS = sorted(
+    [1, 2, 3, 4, 5, 6, 12, 24, 48, 70, 100, 130, 200, 300, 384, 700, 1500, 2051, 3000, *TILE_EDGES]
+)
 WIDTHS = [1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 48, 59, 64, 72, 80, 96, 111, 128, 160, 192, 256]
 # A letter is an axis at full size, and 1 an axis that broadcasts.
 BROADCASTS = ["BHLS", "B1LS", "11LS", "B11S", "1HLS", "1H1S", "BH1S", "111S", "B1L1", "LS", "HLS", "1S", "S"]
@@ -56,7 +58,7 @@ class AttentionCase(Case):
     mask_axes: str = "BHLS"
     mask_encoding: str = "bool"
     padding: str | None = None
-    lengths: str | None = None  # "full", or what is ragged: "keys", "both"
+    lengths: str | None = None  # "full", "some_empty", or what is ragged: "keys", "both"
     causal: bool = False
     offset: int | None = None
     window: Window | None = None
@@ -113,6 +115,7 @@ class AttentionCase(Case):
             (self.offset is not None and self.offset < 0, "negative_offset", ("offset",)),
             (self.lengths, "lengths", ("lengths",)),
             (self.lengths == "both", "query_lengths", ("lengths",)),
+            (self.lengths == "some_empty", "empty_sequences", ("lengths",)),
             (self.padding, "padding", ("padding",)),
             (self.dropout, "dropout", ("dropout",)),
             (not self.training, "eval", ("training",)),

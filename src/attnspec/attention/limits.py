@@ -1,5 +1,7 @@
 """Learns what an attention function does not take. Only raising counts: a wrong answer is never a limit."""
 
+import timeit
+from functools import partial
 from typing import Any
 
 from attnspec.attention import layouts
@@ -25,6 +27,7 @@ OPTIONS: Probes = {
     "negative_offset": {"offset": -1, "causal": True},
     "lengths": {"lengths": "keys"},
     "query_lengths": {"lengths": "both"},
+    "empty_sequences": {"lengths": "some_empty"},
     "padding": {"padding": "right"},
     "dropout": {"dropout": 0.5},
     "eval": {"training": False},
@@ -39,6 +42,7 @@ OPTIONS: Probes = {
     "strides": {"strides": "all padded"},
     "inner_strides": {"strides": "all sliced"},
 }
+LONGEST_SQUARE = 2051  # the most tokens that any law gives to self-attention
 LSE_LAYOUTS = ("BHL", "BLH", "BHLD", "BLHD", "HT", "TH", "BL", "BLD", "HL", "LH", "L", "LD")
 
 
@@ -63,15 +67,31 @@ def learn_shapes(attend: Attend, anchor: AttentionCase) -> None:
         if not set(axes) & set(layout):
             attend.limits.refuse(feature, because=f"the layout {layout} has no such axis")
     small = anchor.but(batch=1, kv_heads=1)
+    learn_pace(attend, small)
     learn_sizes(attend, small, "width", WIDTHS, sentinels=(1, 3, 24, 256))
     if anchor.queries is None:
-        learn_sizes(attend, small, "keys", [n for n in LENGTHS if n <= 2049], sentinels=(1, 3, 130, 1025))
+        learn_sizes(
+            attend, small, "keys", [n for n in LENGTHS if n <= LONGEST_SQUARE], sentinels=(1, 3, 130, 1025)
+        )
     else:
         learn_sizes(attend, small, "keys", LENGTHS, (1, 3, 130, 1025))
         learn_sizes(attend, small, "queries", LENGTHS, (1, 3, 130, 1025))
     for twin, name in {"value_width": "width", "queries": "keys"}.items():
         if name in attend.limits.sizes and (twin == "value_width" or anchor.queries is None):
             attend.limits.sizes.setdefault(twin, attend.limits.sizes[name])
+
+
+def learn_pace(attend: Attend, anchor: AttentionCase) -> None:
+    """A subject that loops over single scores is slow, not hung, so it is spared the large cases."""
+    for length in (32, 128, 512):
+        case = attend.adapt(anchor.but(queries=None, keys=length))
+        seconds = min(timeit.repeat(partial(attend.refusal, case), number=1, repeat=2))
+        if seconds > attend.options.timeout / 100:
+            attend.limits.most_work = case.work()
+            attend.notes.append(f"It is slow, so no case is larger than one head of {case.keys} tokens.")
+            return
+        if seconds * (LONGEST_SQUARE / case.keys) ** 2 < attend.options.timeout / 10:
+            return
 
 
 def learn_sizes(
@@ -85,7 +105,7 @@ def learn_sizes(
 
     def taken(size: int) -> bool:
         case = attend.adapt(anchor.but(**{name: size}))
-        if attend.refusal(case) is None:
+        if case.work() > attend.limits.most_work or attend.refusal(case) is None:
             return True
         # It may only mind having more queries than keys, which is a feature of its own.
         level = case.but(queries=None, keys=size)

@@ -10,10 +10,14 @@ from torch import Tensor
 from attnspec.attention.inputs import Inputs
 
 
-def visibility(inputs: Inputs, conventions: Mapping[str, str]) -> Tensor:
-    """Which keys each query sees: (B, H, L, S)."""
-    batch, _, queries, keys = inputs.scores_shape
-    query, key = torch.arange(queries)[:, None], torch.arange(keys)
+def rows_of(x: Tensor, rows: Tensor | None) -> Tensor:
+    return x if rows is None or x.shape[2] == 1 else x[:, :, rows]
+
+
+def visibility(inputs: Inputs, conventions: Mapping[str, str], rows: Tensor | None = None) -> Tensor:
+    """Which keys each query sees: (B, H, L, S), or only these rows of that."""
+    batch, heads, queries, keys = inputs.scores_shape
+    query, key = (torch.arange(queries) if rows is None else rows)[:, None], torch.arange(keys)
     last_query, last_key = (
         torch.full((batch, 1, 1, 1), full) if lengths is None else lengths.view(batch, 1, 1, 1)
         for lengths, full in ((inputs.query_lengths, queries), (inputs.key_lengths, keys))
@@ -35,46 +39,56 @@ def visibility(inputs: Inputs, conventions: Mapping[str, str]) -> Tensor:
     if right is not None:
         visible = visible & (key <= position + right)
     if inputs.mask is not None:
-        visible = visible & inputs.mask
+        visible = visible & rows_of(inputs.mask, rows)
     if inputs.padding is not None:
         visible = visible & inputs.padding[:, None, None]
     if inputs.bias is not None:  # the lowest finite number is the customary spelling of -inf
         lowest = max(torch.finfo(inputs.q.dtype).min, torch.finfo(inputs.bias.dtype).min)
-        visible = visible & ~(inputs.bias <= lowest)
-    return visible.expand(inputs.scores_shape)
+        visible = visible & ~(rows_of(inputs.bias, rows) <= lowest)
+    return visible.expand(batch, heads, len(query), keys)
 
 
 class Forward:
-    """Every intermediate of one call. `kept` says which weights survived dropout."""
+    """Every intermediate of one call, or of some `rows` of it. `kept` marks what survived dropout."""
 
-    def __init__(self, inputs: Inputs, conventions: Mapping[str, str], kept: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        conventions: Mapping[str, str],
+        kept: Tensor | None = None,
+        rows: Tensor | None = None,
+    ) -> None:
         self.inputs = inputs
         heads, self.kv_heads = inputs.q.shape[1], inputs.k.shape[1]
         head = torch.arange(heads)
         in_blocks = conventions["grouping"] == "blocks"
         self.kv_head = head // (heads // self.kv_heads) if in_blocks else head % self.kv_heads
-        self.q, self.k, self.v = inputs.q.double(), self.for_each_head(inputs.k), self.for_each_head(inputs.v)
-        self.visible = visibility(inputs, conventions)
+        self.q = rows_of(inputs.q, rows).double()
+        self.k, self.v = self.for_each_head(inputs.k), self.for_each_head(inputs.v)
+        self.visible = visibility(inputs, conventions, rows)
         self.hidden = ~self.visible
         self.has_keys = self.visible.any(-1, keepdim=True)
 
         self.products = inputs.effective_scale * (self.q @ self.k.mT)
         cap = inputs.softcap
         self.capped = self.products if cap is None else cap * torch.tanh(self.products / cap)
-        self.bias = None if inputs.bias is None else torch.where(self.visible, inputs.bias.double(), 0.0)
+        self.bias = (
+            None if inputs.bias is None else rows_of(inputs.bias, rows).double().where(self.visible, 0.0)
+        )
         scores = self.capped if self.bias is None else self.capped + self.bias
         scores = scores.masked_fill(self.hidden, -math.inf)
         self.sink = torch.tensor(-math.inf).double() if inputs.sinks is None else inputs.sinks.double()
         self.sink = self.sink.view(1, -1, 1, 1)
 
         self.peak = torch.maximum(scores.amax(-1, keepdim=True), self.sink).nan_to_num(neginf=0.0)
-        shifted = scores - self.peak
-        terms, sink_term = shifted.exp(), (self.sink - self.peak).exp()
+        self.shifted = scores - self.peak
+        terms, sink_term = self.shifted.exp(), (self.sink - self.peak).exp()
         # The peak's own term is 1, so only a row with no key and no sink is clamped.
         self.total = (terms.sum(-1, keepdim=True) + sink_term).clamp(min=1)
         self.weights, self.sink_weight = terms / self.total, sink_term / self.total
-        self.log_weights = shifted - self.total.log()
-        self.lse = self.peak + self.total.log()
+        self.log_total = self.total.log()
+        self.log_weights = self.shifted - self.log_total
+        self.lse = self.peak + self.log_total
         self.survival = None if kept is None else kept.double() / (1 - inputs.dropout)
         self.output = self.dropped(self.weights) @ self.v
 

@@ -12,6 +12,7 @@ from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import AttentionCase
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.oracle import Upstream
+from attnspec.attention.rows import assert_rows_within, telling_rows
 from attnspec.attention.signature import read_signature
 from attnspec.attention.strides import placed
 from attnspec.core.autodiff import Returned, invoke
@@ -40,6 +41,7 @@ CHOICES = {
     "dropout_heads": ("independent", "shared"),
     "float64_arithmetic": ("float64", "float32"),
 }
+MOST_SCORES, FEWEST_ROWS = 100_000, 48  # that the oracle computes for one call
 Slot = tuple[int, str]  # where a result is among the returned tensors, and its layout
 
 
@@ -50,7 +52,16 @@ class Attend(Subject):
     features = (
         *("causal", "non_causal", "cross", "more_keys", "more_queries", "value_width", "gqa", "kv_groups"),
         *("scale", "nonpositive_scale", "softcap", "sinks", "bias", "float32_bias", "mask", "bool_mask"),
-        *("additive_mask", "padding", "lengths", "window", "offset", "negative_offset", "dropout"),
+        *(
+            "additive_mask",
+            "padding",
+            "lengths",
+            "window",
+            "empty_sequences",
+            "offset",
+            "negative_offset",
+            "dropout",
+        ),
         *("weights", "lse", "backward", "bias_backward", "lse_backward", "strides", "inner_strides"),
         *("3_axes", "2_axes"),
     )
@@ -71,18 +82,21 @@ class Attend(Subject):
         wrt = [parameter_of(name, self.signature) for name in inputs.form.wrt]
         return Result(self, inputs, invoke(self.function, arguments, len(self.signature.positional), wrt))
 
-    def expect(self, inputs: Inputs, *, kept: Tensor | None = None, tied: bool = False) -> Expected:
+    def expect(self, inputs: Inputs, **how: Any) -> Expected:
         """The oracle's answer under this subject's conventions. Skips a case that overflows its dtype."""
-        expected = Expected(inputs, self.conventions, kept=kept, tied=tied)
+        expected = Expected(inputs, self.conventions, **how)
         assume(expected.in_range)
         return expected
 
     def assert_right(self, inputs: Inputs) -> None:
-        """Hold everything that the call returns to the oracle."""
-        result, expected = self(inputs), self.expect(inputs)
-        assert_within(result.output, expected.output)
-        for extra in inputs.form.returns:
-            assert_within(result[extra], getattr(expected, extra), extra)
+        """Hold everything that the call returns to the oracle: in a large call, its telling rows."""
+        result = self(inputs)
+        batch, heads, queries, keys = inputs.scores_shape
+        affordable = max(FEWEST_ROWS, MOST_SCORES // (batch * heads * keys))
+        rows = None if queries <= affordable else telling_rows(result.output, affordable, inputs.form.seed)
+        expected = self.expect(inputs, rows=rows)
+        for name in ("output", *inputs.form.returns):
+            assert_rows_within(result[name], getattr(expected, name), rows, name)
 
     def assert_right_gradients(self, case: AttentionCase, result: "Result", expected: Expected) -> None:
         has_keys, output = expected.exact.has_keys, result.output.detach().cpu()
@@ -119,7 +133,7 @@ class Attend(Subject):
             size = next(side for side in case.window if side is not None)
             right = {"both": size, "left": None, "causal": 0}[self.conventions["window_reach"]]
             changes["window"] = (size, right)
-        if case.lengths == "keys" and self.conventions["lengths_cover"] == "both":
+        if case.lengths in ("keys", "some_empty") and self.conventions["lengths_cover"] == "both":
             changes["lengths"] = "both"
         if case.offset is not None and not case.causal:  # the offset belongs to the causal rule
             changes["offset"] = None

@@ -219,6 +219,8 @@ def lengths(case: "AttentionCase") -> tuple[Tensor | None, Tensor | None]:
         return torch.tensor([full] * case.batch if case.lengths == "full" else shorter)
 
     key_lengths = ragged(case.keys)
+    if case.lengths == "some_empty" and case.batch > 1:
+        key_lengths[key_lengths.argmin()] = 0
     if case.lengths != "both":
         return None, key_lengths
     return key_lengths if case.rows == case.keys else ragged(case.rows), key_lengths

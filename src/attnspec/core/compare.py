@@ -34,6 +34,10 @@ class Bounded:
         ratio = (error / self.bound).nan_to_num(nan=math.inf, posinf=math.inf)
         return ratio.masked_fill((error == 0) | ~self.bound.isfinite(), 0.0)
 
+    def is_sharp(self) -> bool:
+        """Whether the bound could tell right from wrong anywhere."""
+        return bool((2 * self.bound <= self.value.abs()).any())
+
     def admits(self, actual: Tensor) -> bool:
         return actual.shape == self.value.shape and bool((self.ratios(actual) <= 1).all())
 
@@ -42,13 +46,13 @@ def as_float64(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", torch.float64)
 
 
-def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output") -> None:
-    """Raise a `Violation` that names the worst element, unless all are within their bounds."""
+def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output") -> float:
+    """Raise a `Violation` that names the worst element, or return the worst ratio of error to bound."""
     if actual is None or actual.shape != expected.value.shape:
         found = "is missing" if actual is None else f"has shape {list(actual.shape)}"
         raise Misshapen(f"{what} {found}; expected shape {list(expected.value.shape)}")
     if actual.numel() == 0:
-        return
+        return 0.0
     ratios = expected.ratios(actual)
     worst = float(ratios.max())
     if worst > 1:
@@ -67,4 +71,5 @@ def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output"
         )
     if (running := current_trial.get()) is not None:
         running.worst_ratio = max(running.worst_ratio, worst)
-        running.sharp = running.sharp or bool((2 * expected.bound <= expected.value.abs()).any())
+        running.sharp = running.sharp or expected.is_sharp()
+    return worst

@@ -14,6 +14,11 @@ class Violation(AssertionError):
         super().__init__(message)
         self.evidence = evidence
 
+    def at(self, index: tuple[int, ...]) -> "Violation":
+        """The same violation, found in a part of a tensor, with its index in the whole."""
+        message = str(self).replace(str(list(self.evidence["index"])), str(list(index)), 1)
+        return Violation(message, tensor=self.evidence["tensor"], index=index)
+
 
 class Misshapen(Violation):
     """The subject returned something other than a tensor of the right shape."""

@@ -1,6 +1,7 @@
 """A subject is an implementation bound to a kind, with the conventions and limits found by probing."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -12,6 +13,7 @@ from attnspec.core.options import DTYPES, Options, require_one_of
 from attnspec.core.trial import trial
 
 C = TypeVar("C", bound=Case)
+MOST_OVER_BUDGET = 100  # a limit such as "as many queries as keys" can turn a cheap case into a huge one
 
 
 class Conventions(dict[str, str]):
@@ -54,6 +56,7 @@ class Limits:
     refused: dict[frozenset[str], str] = field(default_factory=dict)  # features, alone or together → why
     sizes: dict[str, list[int]] = field(default_factory=dict)  # field → the only sizes it takes
     always: dict[str, Any] = field(default_factory=dict)  # field → its value when a case leaves it off
+    most_work: int = sys.maxsize
 
     def refuse(self, *features: str, because: str) -> None:
         self.refused.setdefault(frozenset(features), because)
@@ -142,7 +145,7 @@ class Subject:
 
     def fit(self, case: Case, space: Space, keep: str = "") -> Case | None:
         """The nearest case of `space` that the subject takes, leaving the field `keep` alone."""
-        case = self.adapt(self.adapt(case).within(space.work))
+        case = self.sized(case, space)
         while conflicts := self.limits.conflicts(case):
             for other in self.alternatives(case, conflicts, space, keep):
                 if len(self.limits.conflicts(other)) < len(conflicts):
@@ -150,7 +153,11 @@ class Subject:
                     break
             else:
                 return None
-        return case if case.features().keys() >= space.needs else None
+        affordable = case.work() <= min(self.limits.most_work, MOST_OVER_BUDGET * space.work)
+        return case if affordable and case.features().keys() >= space.needs else None
+
+    def sized(self, case: Case, space: Space) -> Case:
+        return self.adapt(self.adapt(case).within(min(space.work, self.limits.most_work)))
 
     def alternatives(
         self, case: Case, conflicts: list[frozenset[str]], space: Space, keep: str
@@ -161,6 +168,6 @@ class Subject:
             if any(feature in conflict for conflict in conflicts):
                 for name in features[feature]:
                     for value in space.axes.get(name, ()) if name != keep else ():
-                        other = self.adapt(self.adapt(case.but(**{name: value})).within(space.work))
+                        other = self.sized(case.but(**{name: value}), space)
                         if other.features().keys() >= wanted:
                             yield other

@@ -1,0 +1,56 @@
+"""Each dtype gets its own precision, over the whole range of scores."""
+
+from attnspec import assert_within, law
+from attnspec.attention.cases import attention_cases
+
+SCORES = ["sparse", "positive", "tiny", "lopsided", "large", "negative", "underflowing", "overflowing"]
+SCORES += ["far_below", "far_above", "spike"]
+VALUES = ["normal", "one_hot", "constant", "large", "tiny"]
+# With few terms in each sum the bound is a few roundoffs, and many rows give a coarser format room to show.
+SHARP = {
+    "keys": [1, 2, 3],
+    "queries": 67,
+    "width": [1, 2, 16],
+    "scores": "sparse",
+    "values": ["normal", "one_hot"],
+}
+
+
+def precise_in(dtype):
+    extremes = attention_cases(needs=dtype, dtype=dtype, scores=SCORES, values=VALUES, draws=20)
+    few_terms = attention_cases(needs=dtype, dtype=dtype, **SHARP, bias=[None, "normal"], scale=[None, 0.37])
+    return lambda body: law(f"accuracy.{dtype}", extremes)(law(f"accuracy.{dtype}", few_terms)(body))
+
+
+@precise_in("float64")
+@precise_in("float32")
+@precise_in("float16")
+@precise_in("bfloat16")
+def test_the_error_is_that_of_the_dtype(attend, case):
+    attend.assert_right(case.inputs())
+
+
+@law("accuracy.ties", attention_cases(scores=["tied", "tied_far"], draws=20))
+def test_identical_keys_share_their_weight_equally(attend, case):
+    inputs = case.inputs()
+    assert_within(attend(inputs).output, attend.expect(inputs, tied=True).output)
+
+
+LONG_SUMS = {"batch": 1, "kv_heads": 3, "group": 1, "queries": 1, "width": 1, "value_width": None}
+
+
+@law(
+    "accuracy.sums",
+    attention_cases(
+        **LONG_SUMS,
+        keys=[700, 8191],
+        scores=["zero", "normal"],
+        values="constant",
+        causal=False,
+        pairs=True,
+        draws=0,
+    ),
+)
+def test_long_sums_do_not_stall(attend, case):
+    inputs = case.inputs()
+    assert_within(attend(inputs).output, attend.expect(inputs).constant_output)

@@ -1,0 +1,28 @@
+"""A hidden key has no weight at all, so nothing about it can show."""
+
+import torch
+
+from attnspec import assert_within, assume, law
+from attnspec.attention.cases import HIDING, attention_cases
+
+SCORES = ["integers", "normal", "negative", "far_below"]
+SIZES = {"keys": [2, 5, 17, 70], "queries": [1, None, 3, 19], "scores": SCORES, "softcap": [None, 5.0, 50.0]}
+
+
+@law("attention.hidden_keys", attention_cases(needs="causal", causal=True, **SIZES, draws=20))
+@law("attention.hidden_keys", attention_cases(needs="mask", mask=["random", "left"], **SIZES, draws=40))
+@law("attention.hidden_keys", attention_cases(**HIDING, **SIZES, draws=40))
+def test_a_huge_hidden_key_changes_nothing(attend, case):
+    inputs, half = case.inputs(), case.dtype == "float16"
+    exact = attend.expect(inputs).exact
+    row = case.random("row").randrange(case.rows)
+    poisoned = exact.summed_over_group(exact.visible[:, :, row, :, None].long()) == 0  # (B, Hkv, S, 1)
+    spared = ~(exact.visible & poisoned[:, exact.kv_head].mT).any(-1, keepdim=True)
+    assume(poisoned.any() and (spared & exact.has_keys).any())
+
+    # Far-off scores stay as they are; otherwise the hidden ones would dwarf the visible.
+    loudness = 1 if case.scores == "far_below" else 8 if half else 300
+    huge = torch.full_like(inputs.v, 6e4 if half else 1e30)
+    loud = inputs.but(k=inputs.k.where(~poisoned, inputs.k * loudness), v=inputs.v.where(~poisoned, huge))
+    attend.expect(loud.but(v=inputs.v))  # its scores must fit the dtype too
+    assert_within(attend(loud).output, attend.expect(inputs).output.only(spared))

@@ -1,0 +1,54 @@
+"""Only the values of the inputs matter: not where they lie, nor what was called before."""
+
+from torch import Tensor
+
+from attnspec import assert_within, law
+from attnspec.attention.cases import attention_cases
+from attnspec.attention.strides import LAYOUTS
+
+STRIDES = [f"{name} {layout}" for name in ("q", "k", "v", "all") for layout in LAYOUTS]
+DISTINCT = {"batch": 2, "kv_heads": [2, 3], "keys": [5, 17, 70], "queries": [None, 3, 19], "width": [3, 8]}
+OPTIONS = {
+    "mask": [None, "random"],
+    "bias": [None, "normal"],
+    "scale": [None, 0.37],
+    "window": [None, (2, 2)],
+}
+OPTIONS |= {"lengths": [None, "keys"], "sinks": [None, "normal"], "softcap": [None, 2.0]}
+
+
+def strided(name, **choices):
+    return attention_cases(strides=[f"{name} {layout}" for layout in LAYOUTS], **DISTINCT, **choices)
+
+
+@law("attention.strides", attention_cases(needs="strides", strides=STRIDES, **DISTINCT))
+@law(
+    "attention.strides",
+    attention_cases(needs="strides backward", strides=STRIDES, grad="all", **DISTINCT, draws=0),
+)
+@law("attention.strides", strided("upstream", needs="strides backward", grad="all"))
+@law(
+    "attention.strides",
+    strided("mask", needs="strides bool_mask", mask="random", mask_axes=["BHLS", "LS", "BLS", "BS"]),
+)
+@law(
+    "attention.strides",
+    strided("bias", needs="strides bias", bias="normal", bias_axes=["BHLS", "LS", "BLS", "BS"]),
+)
+def test_strides_change_nothing(attend, case):
+    inputs = case.inputs()
+    result, expected = attend(inputs), attend.expect(inputs)
+    assert_within(result.output, expected.output)
+    if case.grad:
+        attend.assert_right_gradients(case, result, expected)
+
+
+@law("attention.inputs_unchanged", attention_cases(**OPTIONS, grad=["", "all"], draws=30))
+def test_the_inputs_are_left_as_they_were(attend, case):
+    inputs = case.inputs()
+    used, fresh = attend.arguments(inputs), attend.arguments(inputs)
+    result = attend.run(inputs, used)
+    if case.grad:
+        result.gradients({"output": result.output.clone()})
+    for name, tensor in used.items():
+        assert not isinstance(tensor, Tensor) or tensor.equal(fresh[name]), f"it overwrote {name}"

@@ -1,0 +1,26 @@
+"""Each query sees exactly the keys that the rules admit. With q = 0, the output spells them out."""
+
+from attnspec import law
+from attnspec.attention.cases import ENCODINGS, MASKS, OFFSETS, VISIBILITY, WINDOWS, attention_cases
+
+PAST_A_TILE = {"keys": [1, 2, 5, 17, 70, 130, 300], "queries": [1, None, 2, 3, 19, 67, 200]}
+READ = VISIBILITY | PAST_A_TILE | {"value_width": None}
+# Pairs of the few axes that decide an edge are cheap when the others hold still.
+FEW = READ | {"batch": 2, "kv_heads": 2, "group": 1, "width": 16, "pairs": True}
+
+
+@law("attention.mask", attention_cases(needs="mask", mask=MASKS, **READ, **ENCODINGS, draws=30))
+@law("attention.mask", attention_cases(needs="bool_mask", mask=MASKS, **READ, draws=20))
+@law("attention.mask", attention_cases(needs="additive_mask", mask=MASKS, **READ, draws=20))
+@law("attention.padding", attention_cases(needs="padding", padding=["right", "left", "random"], **READ))
+@law(
+    "attention.lengths", attention_cases(needs="lengths", lengths=["keys", "both", "full"], **READ, draws=30)
+)
+@law(
+    "attention.lengths", attention_cases(needs="empty_sequences", lengths="some_empty", **READ, batch=[2, 3])
+)
+@law("attention.causal_edge", attention_cases(needs="causal", causal=True, **FEW))
+@law("attention.offset", attention_cases(needs="offset", causal=True, offset=OFFSETS, **READ, draws=20))
+@law("attention.window", attention_cases(needs="window", window=WINDOWS, **FEW))
+def test_a_query_sees_exactly_its_keys(attend, case):
+    attend.assert_right(case.inputs())
