@@ -20,8 +20,8 @@ def test_a_huge_hidden_key_changes_nothing(attend, case):
     spared = ~(exact.visible & poisoned[:, exact.kv_head].mT).any(-1, keepdim=True)
     assume(poisoned.any() and (spared & exact.has_keys).any())
 
-    # Far-off scores stay as they are; otherwise the hidden ones would dwarf the visible.
-    loudness = 1 if case.scores == "far_below" else 8 if half else 300
+    # Either way, some hidden scores end far above the visible ones.
+    loudness = -1 if case.scores == "far_below" else 8 if half else 300
     huge = torch.full_like(inputs.v, 6e4 if half else 1e30)
     loud = inputs.but(k=inputs.k.where(~poisoned, inputs.k * loudness), v=inputs.v.where(~poisoned, huge))
     attend.expect(loud.but(v=inputs.v))  # its scores must fit the dtype too

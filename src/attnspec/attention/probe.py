@@ -6,6 +6,7 @@ from attnspec.attention import conventions, limits
 from attnspec.attention.anchor import find_anchor
 from attnspec.attention.apis import agreed_pins
 from attnspec.attention.masks import detect_masks
+from attnspec.attention.roles import guess_roles
 from attnspec.attention.subject import Attend
 from attnspec.core.modules import evaluating_copy
 from attnspec.core.options import Options
@@ -22,6 +23,7 @@ def bind(function: Any, options: Options) -> Attend:
             attend.conventions.pin(name, value, source)
     limits.declare(attend)
     anchor = find_anchor(attend)
+    guess_roles(attend, anchor)
     limits.learn_shapes(attend, anchor)
     anchor = detect_masks(attend, anchor)
     anchor = conventions.detect_always_causal(attend, anchor)
