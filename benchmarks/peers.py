@@ -47,11 +47,19 @@ def matmul(a, b):
     return (a.float() @ b.float()).to(a.dtype) if a.dtype in HALVES else a @ b
 
 
+def offered(subject, inputs):
+    """A subject may take a tensor in some role and yet not have this feature."""
+    needs = {"bias": inputs.bias, "bool_mask": inputs.mask, "lengths": inputs.key_lengths}
+    return subject.limits.allow(*(name for name, given in needs.items() if given is not None))
+
+
 def passes(subject, cases, agrees, *, backward):
     """Whether `agrees(inputs, upstream, results)` on every case that the subject takes."""
     backward = backward and subject.limits.allow("backward")
     torch.manual_seed(0)
     for inputs in cases:
+        if not offered(subject, inputs):
+            continue
         if not inputs.causal and subject.conventions["causality"] == "always":
             inputs = inputs.but(causal=True)
         upstream = None
@@ -155,13 +163,7 @@ def onnx_node_tests(subject):
                     torch.rand, torch.float32, 2, heads, 3, 4, 6, 8, value_width, causal=causal, **option
                 )
 
-    def taken(inputs):
-        needs = {"bias": inputs.bias, "bool_mask": inputs.mask, "lengths": inputs.key_lengths}
-        return subject.limits.allow(*(name for name, given in needs.items() if given is not None))
-
-    return passes(
-        subject, filter(taken, cases()), close(subject, {torch.float32: (1e-3, 1e-7)}), backward=False
-    )
+    return passes(subject, cases(), close(subject, {torch.float32: (1e-3, 1e-7)}), backward=False)
 
 
 RULES = {

@@ -195,9 +195,12 @@ class Online(Eager):
     def grow_output(self, output, decay, part):
         return output * decay + part
 
+    def first_maximum(self):
+        return self.sink().detach()
+
     def sweep(self):
         """The unnormalised output, each row's maximum, and its sum."""
-        top, output = self.sink().detach(), 0
+        top, output = self.first_maximum(), 0
         total = self.exp(self.sink() - self.shift(top))
         for scores, thinning, values in self.tiles():
             before, top = top, top.maximum(scores.detach().amax(-1, keepdim=True))

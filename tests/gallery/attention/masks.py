@@ -136,10 +136,12 @@ class exponent_clamped:
 
 @fault(EMPTY, online)
 class hidden_first_tile:
-    """A row whose first tile is all hidden computes -inf minus -inf."""
+    """A row whose keys all lie past the first tile is NaN, as after -inf minus -inf."""
 
-    def shift(self, top):
-        return top.detach()
+    def finish(self, output):
+        visible = self.visible()
+        late = visible.any(-1, keepdim=True) & ~visible[..., : self.tile].any(-1, keepdim=True)
+        return super().finish(output.masked_fill(late, math.nan) if self.sinks is None else output)
 
 
 @fault(EMPTY, split_kv)

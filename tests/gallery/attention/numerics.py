@@ -165,8 +165,8 @@ class softmax_unstabilised:
 class maximum_starts_at_zero:
     """The running maximum starts at zero, so a row of very negative scores underflows."""
 
-    def shift(self, top):
-        return super().shift(top.clamp(min=0))
+    def first_maximum(self):
+        return super().first_maximum().clamp(min=0)
 
 
 @fault(SCALE, sdpa)
