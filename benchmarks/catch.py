@@ -5,12 +5,9 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import discover
@@ -19,18 +16,18 @@ from attnspec.run.bind import bind
 from attnspec.run.inline import like_a_worker
 from benchmarks.peers import RULES
 from gallery import entries
-from gallery.judge import audit_until_failure, worst_finding
+from gallery.judge import BROAD, audit_until_failure, worst_finding
 
 
 def entry_named(kind, name):
     return next(entry for entry in entries(kind) if entry.name == name)
 
 
-def by_attnspec(kind, effort, seed, name):
+def by_attnspec(kind, effort, seed, name, first):
     """Whether the verdict is the known one, and the clauses that found something."""
     entry = entry_named(kind, name)
     try:
-        report = audit_until_failure(entry, seed=seed, effort=effort)
+        report = audit_until_failure(entry, seed=seed, effort=effort, first=first or BROAD)
     except AuditError:
         return False, set()
     correct = worst_finding(report) == entry.expect if entry.fault else report.verdict == "conforms"
@@ -71,10 +68,14 @@ def main():
         return {"missed": missed, "false alarms": alarms}
 
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        results = [(False, set())] * len(names)
         for seed in range(asked.seeds):
-            results = list(pool.map(partial(by_attnspec, asked.kind, asked.effort, seed), names))
+            # The order of the laws changes no verdict, so start with those that caught each entry last time.
+            hints = [found for _, found in results]
+            results = list(pool.map(partial(by_attnspec, asked.kind, asked.effort, seed), names, hints))
             errors = add_row(f"attnspec, seed {seed}", [correct for correct, _ in results])
             notes += [f"seed {seed}, {what}: {', '.join(which)}" for what, which in errors.items() if which]
+            print(f"seed {seed}: {errors}", file=sys.stderr)
             catching.update(*(found for n, (_, found) in zip(names, results, strict=True) if n in faulty))
         for peer in () if asked.no_peers else RULES.get(asked.kind, ()):
             add_row(peer, pool.map(partial(by_peer, asked.kind, peer), names))

@@ -13,6 +13,7 @@ class Api:
     marks: str  # the names that tell its signature from a homemade one
     pins: Mapping[str, str]
     needs: int = 1  # marks in a signature that copies it
+    anchor: str | None = None  # a mark without which the others prove nothing
     fixed: Mapping[str, Any] = field(default_factory=dict)  # parameters that do not mean what they say
 
 
@@ -66,7 +67,7 @@ APIS = {
     ),
     # Not a function, but its names are borrowed often, with the opposite polarity.
     "torch.nn.MultiheadAttention": Api(
-        {}, marks="attn_mask key_padding_mask need_weights", pins={"mask": "block"}
+        {}, marks="attn_mask key_padding_mask need_weights", pins={"mask": "block"}, anchor="attn_mask"
     ),
 }
 
@@ -74,7 +75,8 @@ APIS = {
 def apis_like(parameters: Collection[str]) -> list[str]:
     """The APIs that a signature copies best."""
     shared = {name: len(set(api.marks.split()) & set(parameters)) for name, api in APIS.items()}
-    enough = {name: count for name, count in shared.items() if count >= APIS[name].needs}
+    anchored = [name for name, api in APIS.items() if api.anchor in (None, *parameters)]
+    enough = {name: shared[name] for name in anchored if shared[name] >= APIS[name].needs}
     return [name for name, count in enough.items() if count == max(enough.values())]
 
 

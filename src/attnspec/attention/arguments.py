@@ -49,6 +49,8 @@ def spell(inputs: Inputs, signature: Signature, conventions: Conventions, device
 def tensors(inputs: Inputs, roles: dict[str, str], conventions: Conventions) -> dict[str, Any]:
     form = inputs.form
     layout = with_axes(conventions["layout"], form.axes)
+    if "T" in layout and (inputs.mask is not None or inputs.bias is not None):
+        raise Rejected("no mask or bias is specified for packed tokens")
     query_lengths, key_lengths = lengths_of(inputs)
     spelt: dict[str, Any] = {
         "q": arrange(inputs.q, layout, query_lengths),

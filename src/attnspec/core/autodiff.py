@@ -10,6 +10,22 @@ from torch import Tensor
 from attnspec.core.trial import subject_code
 
 
+class Source(torch.autograd.Function):
+    """A scalar whose backward pass hands out the given gradients, strides and all.
+
+    `grad_outputs` does the same, but its first use imports sympy, which takes a tenth of an audit.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradients: tuple[Tensor, ...], *outputs: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return torch.zeros((), device=outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        return None, *ctx.gradients
+
+
 @dataclass(frozen=True)
 class Returned:
     tensors: list[Tensor]  # every tensor in the result, in order
@@ -21,10 +37,9 @@ class Returned:
         found: tuple[Tensor | None, ...] = (None,) * len(self.leaves)
         if live and self.leaves:
             outputs = [self.tensors[index] for index in live]
-            with subject_code():
-                found = torch.autograd.grad(
-                    outputs, list(self.leaves.values()), list(live.values()), allow_unused=True
-                )
+            with subject_code(), torch.enable_grad():
+                source = Source.apply(tuple(live.values()), *outputs)  # type: ignore[no-untyped-call]
+                found = torch.autograd.grad(source, list(self.leaves.values()), allow_unused=True)
         return {
             name: torch.zeros_like(leaf) if gradient is None else gradient
             for (name, leaf), gradient in zip(self.leaves.items(), found, strict=True)
