@@ -1,6 +1,6 @@
 """Each dtype gets its own precision, over the whole range of scores."""
 
-from attnspec import assert_within, law
+from attnspec import assert_within, assume, law
 from attnspec.attention.cases import attention_cases
 
 SCORES = ["sparse", "positive", "tiny", "lopsided", "large", "negative", "underflowing", "overflowing"]
@@ -34,6 +34,28 @@ def test_the_error_is_that_of_the_dtype(attend, case):
 def test_identical_keys_share_their_weight_equally(attend, case):
     inputs = case.inputs()
     assert_within(attend(inputs).output, attend.expect(inputs, tied=True).output)
+
+
+@law(
+    "accuracy.scores",
+    attention_cases(
+        scores="one_power_of_two",
+        values="markers",
+        keys=[2, 5],
+        queries=None,
+        width=[2, 3, 16, 64, 128],
+        value_width=None,
+        pairs=True,
+        draws=0,
+        batch=1,
+        group=1,
+    ),
+)
+def test_a_score_of_exact_factors_is_all_but_exact(attend, case):
+    assume(case.keys > 1 and case.channels > 1)
+    inputs = case.inputs()
+    last, first, *_ = attend(inputs).output.double().split(1, dim=-1)  # the weights of those two keys
+    assert_within((last / first).log(), attend.expect(inputs).last_score, "the score that the weights imply")
 
 
 LONG_SUMS = {"batch": 1, "kv_heads": 3, "group": 1, "queries": 1, "width": 1, "value_width": None}

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from attnspec import assert_within, law
-from attnspec.attention.cases import attention_cases
+from attnspec.attention.cases import MASK_ENCODINGS, attention_cases
 from attnspec.attention.strides import LAYOUTS
 
 STRIDES = [f"{name} {layout}" for name in ("q", "k", "v", "all") for layout in LAYOUTS]
@@ -14,7 +14,19 @@ OPTIONS = {
     "scale": [None, 0.37],
     "window": [None, (2, 2)],
 }
-OPTIONS |= {"lengths": [None, "keys"], "sinks": [None, "normal"], "softcap": [None, 2.0]}
+OPTIONS |= {
+    "lengths": [None, "keys"],
+    "sinks": [None, "normal"],
+    "softcap": [None, 2.0],
+    "padding": [None, "right"],
+}
+# In-place writes need a mask as large as the scores, or no copy on the way, so those forms come up often.
+PLAIN = {"keys": [2, 5, 70], "queries": [None, 3], "width": [3, 16], "scores": "normal", "values": "normal"}
+PLAIN |= {
+    "mask_axes": ["BHLS", "LS", "BLS", "BS"],
+    "bias_axes": ["BHLS", "LS", "BLS", "BS"],
+    "mask_encoding": MASK_ENCODINGS,
+}
 
 
 def strided(name, **choices):
@@ -43,12 +55,17 @@ def test_strides_change_nothing(attend, case):
         attend.assert_right_gradients(case, result, expected)
 
 
-@law("attention.inputs_unchanged", attention_cases(**OPTIONS, grad=["", "all"], draws=30))
+@law(
+    "attention.inputs_unchanged", attention_cases(**OPTIONS, **PLAIN, grad=["", "all"], pairs=True, draws=30)
+)
 def test_the_inputs_are_left_as_they_were(attend, case):
     inputs = case.inputs()
     used, fresh = attend.arguments(inputs), attend.arguments(inputs)
     result = attend.run(inputs, used)
     if case.grad:
-        result.gradients({"output": result.output.clone()})
+        fresh["the upstream gradient"] = result.raw("output").detach() + 1
+        used["the upstream gradient"] = fresh["the upstream gradient"].clone()
+        result.returned.gradients({result.slot("output")[0]: used["the upstream gradient"]})
     for name, tensor in used.items():
-        assert not isinstance(tensor, Tensor) or tensor.equal(fresh[name]), f"it overwrote {name}"
+        if isinstance(tensor, Tensor):
+            assert tensor.nan_to_num().equal(fresh[name].nan_to_num()), f"it overwrote {name}"

@@ -40,4 +40,5 @@ def test_the_options_of_one_call_do_not_reach_another(attend, case):
         attend.assert_right(plain.inputs())
     attend.assert_right(inputs)
     if case.grad:
+        attend(case.but(seed=case.seed + 2).inputs())  # the same call on other values
         attend.assert_right_gradients(case, result, expected)

@@ -224,3 +224,12 @@ class Expected:
         _, heads, queries, keys = self.inputs.scores_shape
         sizes = (1 + float(flow.abs().amax())) * (1 + float(self.exact.v.abs().amax()))
         return 4 * self.precision.tiny * heads * queries * keys * sizes
+
+    @cached_property
+    def last_score(self) -> Bounded:
+        """The last key's score, read as a log ratio of weights, when q and k are zeros and powers of two."""
+        f, p = self.exact, self.precision
+        score = f.products[..., -1:]
+        underflow = 4 * p.tiny / f.weights[..., -1:]
+        bound = 4 * (p.u + p.u_sum) * score.abs() - 2 * (-self.relative_error() - underflow).log1p()
+        return Bounded(score, bound).only(f.visible[..., -1:] & f.visible[..., :1])

@@ -91,6 +91,10 @@ def queries_and_keys(case: "AttentionCase") -> tuple[Tensor, Tensor]:
             keep_one_lane()
             size = math.sqrt((far_score(case) if case.scores == "tied_far" else 200) * root)
             q, k = q.clamp(-1, 1) * size, (k[:, :, :1].clamp(-1, 1) * size).repeat(1, 1, case.keys, 1)
+        case "one_power_of_two":  # only the last key scores, as low as leaves its weight a normal number
+            q, k = torch.zeros_like(q), torch.zeros_like(k)
+            q[..., lane] = 2.0 ** math.floor(math.log2(root))
+            k[:, :, -1, lane] = -8 if case.dtype == "float16" else -64
         case "beyond_float16":  # q·k does not fit, though the scaled score does
             q, k = (q.abs().clamp(max=1) / 8 + 1) * 290 / root, (k.clamp(-1, 1) / 8 + 1) * 290 / root
         case _:
