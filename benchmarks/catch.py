@@ -9,29 +9,27 @@ from functools import partial
 from rich.console import Console
 from rich.table import Table
 
-from attnspec.core.errors import AuditError
 from attnspec.core.laws import discover
 from attnspec.core.options import EFFORTS, KINDS, Options
 from attnspec.run.bind import bind
 from attnspec.run.inline import like_a_worker
 from benchmarks.peers import RULES
 from gallery import entries
-from gallery.judge import BROAD, audit_until_failure, worst_finding
+from gallery.judge import audit_until_failure, audits_until_failure, worst_finding
 
 
 def entry_named(kind, name):
     return next(entry for entry in entries(kind) if entry.name == name)
 
 
-def by_attnspec(kind, effort, seed, name, first):
-    """Whether the verdict is the known one, and the clauses that found something."""
+def by_attnspec(kind, effort, seeds, name):
+    """For each seed, whether the verdict is the known one; and the clauses that found something."""
     entry = entry_named(kind, name)
-    try:
-        report = audit_until_failure(entry, seed=seed, effort=effort, first=first or BROAD)
-    except AuditError:
-        return False, set()
-    correct = worst_finding(report) == entry.expect if entry.fault else report.verdict == "conforms"
-    return correct, {check.clause for check in report.checks if check.status in ("fail", "hazard")}
+    reports = list(audits_until_failure(entry, range(seeds), effort=effort))
+    correct = [worst_finding(r) == entry.expect if entry.fault else r.verdict == "conforms" for r in reports]
+    if not all(correct):
+        print(f"{name}: wrong on {correct.count(False)} of {seeds} seeds", file=sys.stderr)
+    return correct, {c.clause for r in reports for c in r.checks if c.status in ("fail", "hazard")}
 
 
 def by_peer(kind, peer, name):
@@ -53,8 +51,10 @@ def main():
     parser.add_argument("--effort", choices=EFFORTS, default="standard")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these entries instead of all")
+    parser.add_argument("--faulty", action="store_true", help="leave out the right entries")
     asked = parser.parse_args()
     chosen = [entry for entry in entries(asked.kind) if not asked.only or entry.name in asked.only]
+    chosen = [entry for entry in chosen if entry.fault or not asked.faulty]
     names, faulty = [entry.name for entry in chosen], [entry.name for entry in chosen if entry.fault]
     if unknown := set(asked.only or ()) - set(names):
         parser.error(f"the gallery has no {', '.join(sorted(unknown))}")
@@ -68,15 +68,11 @@ def main():
         return {"missed": missed, "false alarms": alarms}
 
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        results = [(False, set())] * len(names)
+        results = list(pool.map(partial(by_attnspec, asked.kind, asked.effort, asked.seeds), names))
+        catching.update(*(found for n, (_, found) in zip(names, results, strict=True) if n in faulty))
         for seed in range(asked.seeds):
-            # The order of the laws changes no verdict, so start with those that caught each entry last time.
-            hints = [found for _, found in results]
-            results = list(pool.map(partial(by_attnspec, asked.kind, asked.effort, seed), names, hints))
-            errors = add_row(f"attnspec, seed {seed}", [correct for correct, _ in results])
+            errors = add_row(f"attnspec, seed {seed}", [correct[seed] for correct, _ in results])
             notes += [f"seed {seed}, {what}: {', '.join(which)}" for what, which in errors.items() if which]
-            print(f"seed {seed}: {errors}", file=sys.stderr)
-            catching.update(*(found for n, (_, found) in zip(names, results, strict=True) if n in faulty))
         for peer in () if asked.no_peers else RULES.get(asked.kind, ()):
             add_row(peer, pool.map(partial(by_peer, asked.kind, peer), names))
         # An audit stopped at its first failure, so the other clauses still get their turn.

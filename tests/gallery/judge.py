@@ -1,5 +1,7 @@
 """Audits a gallery entry, as briefly as its verdict allows."""
 
+from dataclasses import replace
+
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
 from attnspec.report.model import Report, merged
@@ -7,22 +9,30 @@ from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 
-BROAD = ("attention.combinations",)  # most faults fall to these, so they go first
 
-
-def audit_until_failure(entry, *, seed=0, effort="standard", clauses=None, first=BROAD):
-    """The report on `entry` up to its first failing law, over all clauses or only those named."""
-    by_clause = {}
+def audits_until_failure(entry, seeds, *, effort="standard", clauses=None):
+    """For each seed, the report on `entry` up to its first failing law, over all clauses or those named."""
     with like_a_worker():
-        subject = bind(entry.subject, Options(seed=seed, effort=effort, **entry.options))
-        for law in sorted(discover(), key=lambda law: law.clause not in first):
-            if law.kind == subject.kind and (clauses is None or law.clause in clauses):
+        subject = bind(entry.subject, Options(seed=seeds[0], effort=effort, **entry.options))
+    laws = [law for law in discover() if law.kind == subject.kind and law.clause in (clauses or [law.clause])]
+    # The order of the laws changes no verdict, so the likeliest to fail go first.
+    laws.sort(key=lambda law: not law.cases.pairs)
+    for seed in seeds:
+        subject.options = replace(subject.options, seed=seed)
+        by_clause = {}
+        with like_a_worker():
+            for law in laws:
                 by_clause.setdefault(law.clause, []).append(result := check(law, subject))
                 if result.status == "fail":
+                    laws.sort(key=lambda other, failed=law: other is not failed)
                     break
-    checks = [merged(group) for group in by_clause.values()]
-    run = {"target": entry.target, "seed": seed, "effort": effort, "strict": False}
-    return Report(**vars(profile_of(subject)), **run, checks=checks)
+        checks = [merged(group) for group in by_clause.values()]
+        run = {"target": entry.target, "seed": seed, "effort": effort, "strict": False}
+        yield Report(**vars(profile_of(subject)), **run, checks=checks)
+
+
+def audit_until_failure(entry, *, seed=0, **how):
+    return next(audits_until_failure(entry, [seed], **how))
 
 
 def worst_finding(report):
