@@ -1,14 +1,17 @@
 """The auditor passes every right entry of the gallery and catches every faulty one."""
 
 import inspect
+import pkgutil
 
 import pytest
 
+import gallery
 from attnspec.run.targets import load
 from gallery import ROOT, entries
 from gallery.judge import audit_until_failure, worst_finding
 
-ENTRIES = entries("attention")
+KINDS = [module.name for module in pkgutil.iter_modules(gallery.__path__) if module.ispkg]
+ENTRIES = [entry for kind in KINDS for entry in entries(kind)]
 RIGHT = [entry for entry in ENTRIES if not entry.fault]
 FAULTY = [entry for entry in ENTRIES if entry.fault]
 
@@ -44,4 +47,5 @@ def test_every_target_loads_its_subject(monkeypatch):
 def test_every_fault_has_a_cause_and_a_right_twin():
     for entry in FAULTY:
         assert entry.cause and entry.twin in RIGHT, entry.name
-        assert inspect.signature(entry.subject) == inspect.signature(entry.twin.subject), entry.name
+        if entry.kind == "attention":
+            assert inspect.signature(entry.subject) == inspect.signature(entry.twin.subject), entry.name

@@ -27,6 +27,7 @@ def audit(
     jobs: int | None = None,
     timeout: float = 60.0,
     require: Iterable[str] | str = (),
+    against: Any = None,
     strict: bool = False,
 ) -> Report:
     """Hold `subject` to the specification.
@@ -44,12 +45,17 @@ def audit(
         seed=seed,
         timeout=timeout,
         require=names(require),
+        against=against,
         strict=strict,
     )
     if jobs is not None and not 1 <= jobs <= 256:
         raise AuditError(f"The number of jobs must be between 1 and 256, not {jobs}.")
+    for given in (subject, against):
+        if isinstance(given, str):
+            parse(given)
     if isinstance(subject, str):
-        parse(subject)
+        if not isinstance(against, str | None):
+            raise AuditError("A target runs in workers, so what it is compared against must be a target too.")
         target = subject
         profile, checks = run_in_workers(
             subject, options, jobs or min(os.cpu_count() or 1, MOST_DEFAULT_JOBS)

@@ -49,6 +49,7 @@ def audit(
     jobs: Annotated[int | None, Option(help="Worker processes. By default one a core, up to 4.")] = None,
     timeout: Annotated[float, Option(help="Seconds that one call of the subject may take.")] = 60.0,
     require: Annotated[list[str] | None, Option(help="Fail if this feature is unsupported.")] = None,
+    against: Annotated[str | None, Option(metavar="TARGET", help="The original of a ported model.")] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on hazards too.")] = False,
     json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
 ) -> None:
@@ -68,6 +69,7 @@ def audit(
             jobs=jobs,
             timeout=timeout,
             require=require or (),
+            against=against,
             strict=strict,
         )
         if json_file:

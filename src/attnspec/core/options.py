@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from attnspec.core.errors import AuditError
 
@@ -30,6 +31,7 @@ class Options:
     seed: int = 0
     timeout: float = 60.0
     require: tuple[str, ...] = ()
+    against: Any = None  # the original that a port is compared with: a target, or a live object
     strict: bool = False
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import platform
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -12,7 +13,7 @@ from attnspec.core.errors import AuditError
 from attnspec.core.options import KINDS, Options
 from attnspec.core.subject import Subject
 from attnspec.report.model import Profile
-from attnspec.run.targets import instantiate
+from attnspec.run.targets import instantiate, load
 
 
 def package_of(kind: str) -> Any:
@@ -37,7 +38,14 @@ def bind(thing: Any, options: Options) -> Subject:
         raise AuditError(f"The device {options.device!r} cannot be used: {error}") from None
     torch.default_generator.manual_seed(options.seed % 2**63)  # every worker builds the same weights
     thing = instantiate(thing)
-    subject: Subject = package_of(kind_of(thing, options)).bind(thing, options)
+    kind = kind_of(thing, options)
+    if options.against is not None:
+        if kind != "decoder":
+            raise AuditError(f"--against compares two decoders, and this target is of kind {kind}.")
+        torch.default_generator.manual_seed(options.seed % 2**63)
+        original = load(options.against) if isinstance(options.against, str) else options.against
+        options = replace(options, against=instantiate(original))
+    subject: Subject = package_of(kind).bind(thing, options)
     return subject
 
 

@@ -49,7 +49,8 @@ class LawRun:
                 status = "fail" if clause(self.law.clause).level == "MUST" else "hazard"
                 found = self.result(status, "")  # counted before shrinking adds its own trials
                 example = self.failures[shrink(case, space, self.subject, self.fails)]
-                return replace(found, detail=example["message"], counterexample=example)
+                diagnosis = example.pop("diagnosis", None)
+                return replace(found, detail=example["message"], counterexample=example, diagnosis=diagnosis)
         if self.sharp:
             return self.result("pass", self.out_of_memory)
         if self.judged:
