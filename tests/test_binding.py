@@ -112,3 +112,10 @@ def test_torchs_math_backend_conforms():
 def test_the_faults_of_torchs_cpu_kernel_are_rediscovered(clause, trigger):
     found = check_clause(sdpa, clause)
     assert found.status == "fail" and found.counterexample["case"].items() >= trigger.items()
+
+
+@pytest.mark.parametrize("feature", ["gqa", "window", "negative_offset", "lse_backward"])
+def test_a_required_feature_that_is_missing_fails_whether_or_not_a_law_needs_it(feature):
+    report = attnspec.audit(attention, effort="quick", dtypes="float32", require=[feature, "causal"])
+    assert report.failures and all("required" in check.detail for check in report.failures)
+    assert report["attention.causality"].status == "pass"

@@ -66,6 +66,20 @@ class Attend(Subject):
         *("3_axes", "2_axes"),
     )
 
+    implies: ClassVar = {
+        "gqa": ["kv_groups"],  # one key head that merely broadcasts is not enough
+        "kv_groups": ["gqa"],
+        "nonpositive_scale": ["scale"],
+        "negative_offset": ["offset"],
+        "empty_sequences": ["lengths"],
+        "inner_strides": ["strides"],
+        "bool_mask": ["mask"],
+        "additive_mask": ["mask"],
+        "float32_bias": ["bias"],
+        "bias_backward": ["bias", "backward"],
+        "lse_backward": ["lse", "backward"],
+    }
+
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(options)
         self.function = function

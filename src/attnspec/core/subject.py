@@ -82,6 +82,7 @@ class Subject:
     choices: ClassVar[Mapping[str, Collection[str]]] = {}  # its conventions
     declarable: ClassVar[Collection[str]] = ()  # its other settings
     features: ClassVar[Collection[str]] = ()  # what --require and `without` may name, besides dtypes
+    implies: ClassVar[Mapping[str, Collection[str]]] = {}  # what else --require means by a feature
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -9,7 +9,7 @@ from attnspec.core.cases import Case
 from attnspec.core.clauses import clause
 from attnspec.core.errors import Discard, OutOfMemory, Rejected, Undecided
 from attnspec.core.generate import generate
-from attnspec.core.laws import Law
+from attnspec.core.laws import Law, discover
 from attnspec.core.shrink import shrink
 from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
@@ -24,9 +24,19 @@ def check(law: Law, subject: Subject) -> Check:
     except Exception:
         detail = f"the law {law.name} itself raised:\n{traceback.format_exc(limit=-3)}"
         return Check(clause=law.clause, status="inconclusive", detail=detail, errored=True)
-    if result.status == "unsupported" and law.cases.needs & set(subject.options.require):
-        return replace(result, status="fail", detail=f"required, but unsupported: {result.detail}")
+    missing = [reason for name in subject.options.require if (reason := unmet(name, law, subject))]
+    if missing and result.status != "fail":
+        return replace(result, status="fail", detail=f"required, but unsupported: {missing[0]}")
     return result
+
+
+def unmet(feature: str, law: Law, subject: Subject) -> str | None:
+    """Why a required feature fails this law: the laws that need it answer for it, or else the core ones."""
+    reason = subject.limits.reason_against([feature, *subject.implies.get(feature, ())])
+    if reason is None or feature in law.cases.needs:
+        return reason
+    needed = any(feature in other.cases.needs for other in discover() if other.kind == subject.kind)
+    return reason if clause(law.clause).core and not needed else None
 
 
 class LawRun:
