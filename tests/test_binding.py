@@ -119,3 +119,35 @@ def test_a_required_feature_that_is_missing_fails_whether_or_not_a_law_needs_it(
     report = attnspec.audit(attention, effort="quick", dtypes="float32", require=[feature, "causal"])
     assert report.failures and all("required" in check.detail for check in report.failures)
     assert report["attention.causality"].status == "pass"
+
+
+class BuiltForOneWidth(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.temperature = width**0.5
+
+    def forward(self, q, k, v, dropout_p=0.0):
+        weights = attention(q, k, v, scale=1 / self.temperature, return_weights=True)[1]
+        return torch.nn.functional.dropout(weights, dropout_p, self.training) @ v
+
+
+def one_sample_at_a_time(q, k, v):
+    assert q.ndim == 4 and len(q) == 1
+    return attention(q, k, v)
+
+
+def switches(q, k, v, mask=False, scale=True, training=False):
+    output = attention(q, k, v, causal=mask, scale=None if scale else 1.0)
+    return torch.nn.functional.dropout(output, 0.1, training)
+
+
+@pytest.mark.parametrize(
+    ("subject", "clause"),
+    [
+        (BuiltForOneWidth(64), "attention.dropout_rate"),
+        (one_sample_at_a_time, "attention.gradients"),
+        (switches, "attention.causality"),
+    ],
+)
+def test_an_unusual_but_right_subject_raises_no_false_alarm(subject, clause):
+    assert attnspec.assert_conforms(subject, effort="quick")[clause].status == "pass"

@@ -17,6 +17,12 @@ from attnspec.core.trial import trial
 # (queries, keys, width). Sizes differ where they can, so that a shape tells its axes apart.
 SIZES = [(5, 7, 8), (7, 7, 8), (5, 7, 64), (7, 7, 64), (32, 48, 16), (1, 7, 64), (128, 256, 64)]
 SIZES += [(256, 256, 64), (256, 256, 128), (64, 64, 32), (1, 256, 128)]
+BATCHES_AND_HEADS = [
+    (2, 3),
+    (1, 3),
+    (2, 1),
+    (1, 1),
+]  # an axis of one broadcasts by accident, so those go last
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 # For an option that a subject cannot do without, the value that changes nothing, or the least.
 NEUTRAL: dict[str, dict[str, Any]] = {
@@ -61,9 +67,9 @@ def find_anchor(attend: Attend) -> AttentionCase:
     """Prefer the layout with most axes; among equals, the one under which the answer is right."""
     reasons: Counter[str] = Counter()
     misshapen: list[tuple[AttentionCase, dict[str, Any], dict[str, str]]] = []
-    for _, group in groupby(candidate_layouts(attend), key=rank_of):
-        family = list(group)
-        for case in candidate_cases(attend):
+    families = [list(family) for _, family in groupby(candidate_layouts(attend), key=rank_of)]
+    for (batch, heads), family in product(BATCHES_AND_HEADS, families):
+        for case in candidate_cases(attend, batch, heads):
             taken = []
             for layout in family:
                 attend.conventions["layout"] = layout
@@ -108,7 +114,7 @@ def candidate_layouts(attend: Attend) -> list[str]:
     )
 
 
-def candidate_cases(attend: Attend) -> Iterator[AttentionCase]:
+def candidate_cases(attend: Attend, batch: int, heads: int) -> Iterator[AttentionCase]:
     signature = attend.signature
     required = [role for role in NEUTRAL if role in signature.roles and signature.default(role) is REQUIRED]
     neutral = {name: value for role in required for name, value in NEUTRAL[role].items()}
@@ -126,7 +132,7 @@ def candidate_cases(attend: Attend) -> Iterator[AttentionCase]:
             attend.conventions["window"] = window
         sizes = {"queries": None if queries == keys else queries, "keys": keys, "width": width}
         case = AttentionCase(
-            batch=2, kv_heads=3, dtype=dtype, scores="zero", values="normal", **sizes, **form
+            batch=batch, kv_heads=heads, dtype=dtype, scores="zero", values="normal", **sizes, **form
         )
         if not attend.limits.conflicts(attend.adapt(case)):
             yield case

@@ -91,7 +91,7 @@ def starts(lengths: Tensor) -> Tensor:
 def options(inputs: Inputs, signature: Signature, conventions: Conventions) -> dict[str, Any]:
     """The scalar options that this call cannot do without."""
     wanted = {"scale": inputs.scale, "softcap": inputs.softcap, "offset": inputs.offset}
-    wanted |= {"dropout": inputs.dropout or None, "training": None if inputs.form.training else False}
+    wanted["dropout"] = inputs.dropout or None
     if inputs.causal and conventions["causality"] != "always":
         wanted["causal"] = True
     spelt = {role: value for role, value in wanted.items() if value is not None}
@@ -125,7 +125,7 @@ def implied(inputs: Inputs, signature: Signature) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "causal": False,
         "dropout": 0.0,
-        "training": form.training,
+        "training": form.training and "dropout" in signature.roles,  # else it has a rate of its own
         "seed": form.seed,
         "gqa": heads != kv_heads,
         "heads": heads,

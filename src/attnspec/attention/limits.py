@@ -1,11 +1,14 @@
 """Learns what an attention function does not take. Only raising counts: a wrong answer is never a limit."""
 
+import inspect
 import timeit
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from attnspec.attention import layouts
-from attnspec.attention.anchor import misfit
+from attnspec.attention.anchor import least_misfit, misfit
 from attnspec.attention.arguments import NO_PARAMETER
 from attnspec.attention.cases import LENGTHS, WIDTHS, AttentionCase
 from attnspec.attention.subject import Attend, Result, Slot
@@ -61,11 +64,32 @@ def declare(attend: Attend) -> None:
         attend.limits.sizes |= {"width": widths, "value_width": widths}
 
 
+def learn_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
+    """An object built for one head width, which it holds as D, √D or 1/√D, is tested at that width."""
+    if inspect.isroutine(attend.function) or not least_misfit(attend, anchor.but(scores="normal")):
+        return anchor
+    held = {**getattr(attend.function, "__dict__", {}), **getattr(attend.function, "_buffers", {})}.values()
+    numbers = [
+        float(x) for x in held if type(x) in (int, float) or (isinstance(x, Tensor) and x.numel() == 1)
+    ]
+    widths = {round(x**power) for x in numbers if 1e-3 < x < 1e3 for power in (1, 2, -2)}
+    for width in sorted(widths & set(range(2, 2 * WIDTHS[-1] + 1))):
+        if not least_misfit(attend, anchor.but(scores="normal", width=width)):
+            attend.limits.sizes["width"] = [width]
+            attend.notes.append(f"Its scale is fixed for a head width of {width}, so no other was tried.")
+            return anchor.but(width=width)
+    return anchor
+
+
 def learn_shapes(attend: Attend, anchor: AttentionCase) -> None:
     layout = attend.conventions["layout"]
     for feature, axes in {"batches": "BT", "heads": "HE", "gqa": "HE"}.items():
         if not set(axes) & set(layout):
             attend.limits.refuse(feature, because=f"the layout {layout} has no such axis")
+    for feature, field in {"batches": "batch", "heads": "kv_heads"}.items():
+        attend.learn_refusals(
+            anchor, {feature: {field: 2}} if getattr(anchor, field) == 1 else {}, together=1
+        )
     small = anchor.but(batch=1, kv_heads=1)
     learn_pace(attend, small)
     learn_sizes(attend, small, "width", WIDTHS, sentinels=(1, 3, 24, 256))
@@ -143,6 +167,8 @@ def learn_options(attend: Attend, anchor: AttentionCase) -> Probes:
     if reason := attend.refusal(attend.adapt(base.but(**OPTIONS["window"]))):  # perhaps only without causal
         limits.refuse("window", "non_causal", because=reason)
         probes["window"] = OPTIONS["window"] | OPTIONS["causal"]
+    if "training" not in attend.signature.roles:  # a module in eval mode may still obey an explicit rate
+        limits.refuse("eval", because=NO_PARAMETER)
     for returns in ("weights", "lse", "weights lse"):
         locate_extras(attend, anchor.but(returns=returns))
     for name, changes in probes.items():

@@ -23,6 +23,7 @@ def bind(function: Any, options: Options) -> Attend:
             attend.conventions.pin(name, value, source)
     limits.declare(attend)
     anchor = find_anchor(attend)
+    anchor = limits.learn_own_width(attend, anchor)
     guess_roles(attend, anchor)
     limits.learn_shapes(attend, anchor)
     anchor = detect_masks(attend, anchor)

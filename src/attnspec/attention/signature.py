@@ -44,6 +44,7 @@ OPTIONS = {
     "return_attn_weights return_attention_weights",
     "lse": "return_lse return_softmax_lse return_logsumexp return_attn_probs return_residual",
 }
+SWITCHES = ("causal", "training", "gqa", "weights", "lse")
 WRAPPER = """Wrap it in a function that names what it offers, and audit that:
 
     def attention(q, k, v, mask=None, causal=False, scale=None):
@@ -81,6 +82,8 @@ def read_signature(function: Any, like: str | None) -> Signature:
     apis = [like] if like else apis_like(defaults)
     fixed = {name: value for api in apis for name, value in APIS[api].fixed.items() if name in defaults}
     roles = assign_roles({name: default for name, default in defaults.items() if name not in fixed}, OPTIONS)
+    # `scale=True` or `mask=False` is a switch, whatever its name.
+    roles = {r: name for r, name in roles.items() if r in SWITCHES or not isinstance(defaults[name], bool)}
     if "causal" in roles and "mask" in roles["causal"] and not isinstance(defaults[roles["causal"]], bool):
         roles.setdefault("mask", roles.pop("causal"))  # a tensor, not a switch
     rest = [name for name in defaults if name not in roles.values()]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnspec.attention import layouts, values
 from attnspec.attention.arguments import lengths_of, parameter_of, spell, strides_for
@@ -93,6 +93,8 @@ class Attend(Subject):
         return spell(inputs, self.signature, self.conventions, self.options.device)
 
     def run(self, inputs: Inputs, arguments: dict[str, Any]) -> "Result":
+        if isinstance(self.function, nn.Module):
+            self.function.train(inputs.form.training and inputs.dropout > 0)
         wrt = [parameter_of(name, self.signature) for name in inputs.form.wrt]
         return Result(self, inputs, invoke(self.function, arguments, len(self.signature.positional), wrt))
 
