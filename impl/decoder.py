@@ -30,18 +30,35 @@ class Decoder(nn.Module):
         self.down = nn.Linear(hidden_width, width, bias=False)
         self.head = nn.Linear(width, vocab_size, bias=False)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(
+        self,
+        tokens: Tensor,
+        targets: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: list[Tensor] | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """Map tokens (..., L) to logits (..., L, V), and with targets (..., L) to the mean loss as well.
 
-        The targets are already shifted: targets[i] is the token that should follow tokens[i].
+        The targets are already shifted: targets[i] is the token that should follow tokens[i], or -100.
+        `attention_mask` (..., S) is 0 at padding, and covers the cached tokens and then the new ones.
+        `cache` starts as an empty list, and each call leaves in it the keys and values so far.
         """
-        length = tokens.size(-1)
+        past = cache[0].size(-2) if cache else 0
+        length = past + tokens.size(-1)  # S
         if length > self.context:
             raise ValueError(f"{length} tokens do not fit in a context of {self.context}")
-        positions = torch.arange(length, device=tokens.device)
+        slots = torch.arange(length, device=tokens.device)
+        real = slots >= 0 if attention_mask is None else attention_mask.bool()
+        positions = (real.cumsum(-1) - 1).clamp(min=0)[..., past:]  # padding takes up no position
+        visible = (slots <= slots[past:, None]) & real[..., None, :]  # (..., L, S)
 
         x = self.token_embedding(tokens) + self.position_embedding(positions)  # (..., L, E)
-        x = x + attention(self.q_proj(x), self.k_proj(x), self.v_proj(x), causal=True)
+        k, v = self.k_proj(x), self.v_proj(x)
+        if cache:
+            k, v = torch.cat([cache[0], k], dim=-2), torch.cat([cache[1], v], dim=-2)
+        if cache is not None:
+            cache[:] = k, v
+        x = x + attention(self.q_proj(x), k, v, visible)
         x = x + self.down(F.relu(self.up(x)))
         logits: Tensor = self.head(x)
 

@@ -1,29 +1,37 @@
-"""A decoder reads the past and never the future."""
+"""A decoder reads its own past, and never the future or another sample."""
 
 import torch
 
-from attnspec import Bounded, assert_within, law
-from attnspec.decoder import decoder_cases
+from attnspec import assume, law
+from attnspec.decoder import assert_blind, decoder_cases, gradient_to
+
+FEW = [3, 17, 70]
 
 
-@law("decoder.causality", decoder_cases())
+@law("decoder.causality", decoder_cases(loss=[False, True], padding=["", "none", "left"]))
+@law("decoder.causality", decoder_cases(training=[True, False], length=FEW, loss=[False, True], draws=0))
 def test_the_future_cannot_change_the_past(model, case):
-    tokens = case.tokens(model.vocabulary)
-    before = model.logits(case, tokens)
-    for cut in sorted({1, case.random("cut").randrange(1, case.length), case.length - 1}):
-        rewritten = case.rewritten(model.vocabulary, slice(cut, None))
-        after = model.logits(case, rewritten)
-        if not after[:, :cut].equal(before[:, :cut]):
-            noise = model.noise(case, tokens) + model.noise(case, rewritten)
-            past = Bounded(before, noise).map(lambda logits, cut=cut: logits[:, :cut])
-            assert_within(after[:, :cut], past, "logits")
-        leak = float(model.influence(case, tokens, slice(cut))[:, cut:].max())
-        assert leak == 0, f"logits before position {cut} send a gradient of {leak:.2g} to a later token"
+    inputs = model.inputs(case)
+    for cut in sorted({case.random("cut").randrange(1, case.length), case.length - 1}):
+        future = inputs.places() >= cut
+        assert_blind(model, case, inputs, future, ~future, f"the tokens from position {cut} on")
 
 
-@law("decoder.reach", decoder_cases())
+@law("decoder.prefix", decoder_cases())
+def test_a_prefix_alone_gives_the_same_logits(model, case):
+    inputs = model.inputs(case)
+    whole = model.logits(case, inputs)
+    for cut in sorted({1, case.random("cut").randrange(1, case.length)}):
+        prefix = inputs[:, :cut]
+        alone = model.logits(case, prefix)
+        model.assert_same(case, alone, whole[:, :cut], inputs, prefix.is_real(), "the prefix's logits")
+
+
+@law("decoder.reach", decoder_cases(length=FEW, draws=0))
 def test_earlier_tokens_change_later_logits(model, case):
-    tokens, rewritten = case.tokens(model.vocabulary), case.rewritten(model.vocabulary, slice(-1))
-    moved = not torch.equal(model.logits(case, tokens)[:, -1], model.logits(case, rewritten)[:, -1])
-    reached = moved or model.influence(case, tokens, slice(-1, None))[:, :-1].any()
+    inputs = model.inputs(case)
+    earlier = inputs.places() < case.length - 1
+    before, after = (model.logits(case, x)[:, -1] for x in (inputs, model.rewritten(case, inputs, earlier)))
+    assume(before.isfinite().all())
+    reached = not torch.equal(before, after) or gradient_to(model, case, inputs, earlier, ~earlier).any()
     assert reached, "the last logits ignore every earlier token"

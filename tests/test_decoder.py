@@ -1,90 +1,122 @@
-"""The decoder laws pass right models and fail wrong ones."""
+"""What the gallery does not show: which clause fails, the layer named, conventions, ports and bad input."""
+
+import copy
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from attnspec import AuditError, audit
 from attnspec.core.options import DTYPES
+from attnspec.decoder import DecoderCase
 from attnspec.impl.decoder import Decoder
+from gallery.decoder import correct, leaks, losses, positions
+from support import bound, check_clause
+
+BREAKS = {
+    "decoder.causality": leaks.FaintLeak,
+    "decoder.prefix": leaks.ScaledByLength,
+    "decoder.reach": leaks.SeesOnlyItself,
+    "decoder.batch": leaks.NormalisedOverTheBatch,
+    "decoder.repeatable": leaks.DropoutInEval,
+    "decoder.padding": positions.PositionsFromThePad,
+    "decoder.packing": leaks.DocumentsOfTheFirstRow,
+    "decoder.cache": positions.CacheIsNeverRead,
+    "decoder.loss": losses.NoLogSoftmax,
+    "decoder.ignored": losses.CountsIgnoredLabels,
+}
 
 
-def running_mean(x):
-    return x.cumsum(1) / torch.arange(1, x.size(1) + 1)[:, None]
+@pytest.mark.parametrize("clause", BREAKS)
+def test_each_clause_fails_on_its_fault_and_passes_on_the_twin(clause):
+    assert check_clause(BREAKS[clause], clause, effort="quick").status == "fail"
+    assert check_clause(BREAKS[clause].__base__, clause, effort="quick").status == "pass"
 
 
-def cross_entropy(logits, targets, **options):
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), **options)
+@pytest.mark.parametrize(
+    ("model", "layer"), [(leaks.OneAheadInTheSecondLayer, "blocks.1.out"), (leaks.FaintLeak, "blocks.0.out")]
+)
+def test_the_first_layer_that_leaks_is_named(model, layer):
+    assert layer in check_clause(model, "decoder.causality", effort="quick").diagnosis
 
 
-def shifted(logits, targets):
-    return cross_entropy(logits[:, :-1], targets[:, 1:])
+@pytest.mark.parametrize("model", [Decoder, correct.CentredScores, correct.Experts])
+def test_a_right_model_conforms_in_every_dtype(model):
+    assert audit(model, dtypes=DTYPES, effort="quick").verdict == "conforms"
 
 
-class Model(nn.Module):
-    def __init__(self, mix=running_mean, loss=cross_entropy):
+class Renamed(nn.Module):
+    def __init__(self, model):
         super().__init__()
-        self.embed, self.head, self.mix, self.loss = nn.Embedding(11, 8), nn.Linear(8, 11), mix, loss
+        self.inner = model
 
-    def forward(self, tokens, targets=None):
-        logits = self.head(self.mix(self.embed(tokens.view(tokens.shape))))
-        return logits if targets is None else (logits, self.loss(logits, targets))
-
-
-class LastLogitsOnly(Model):
-    def forward(self, idx, targets=None):
-        return super().forward(idx)[:, -1:] if targets is None else super().forward(idx, targets)
+    def forward(self, tokens):
+        return self.inner(tokens)["logits"]
 
 
-class ShiftsItsLabels(Model):
-    def forward(self, input_ids, labels=None):
-        return super().forward(input_ids, labels)
+@pytest.mark.parametrize("wrap", [lambda model: model, Renamed], ids=["same names", "other names"])
+def test_a_wrong_rotary_base_shows_against_the_original_alone(wrap):
+    torch.manual_seed(0)
+    original = correct.Rotary()
+    port = copy.deepcopy(original)
+    assert check_clause(wrap(port), "decoder.against", against=original).status == "pass"
+    port.base = 500_000
+    found = check_clause(wrap(port), "decoder.against", against=original)
+    assert found.status == "fail" and "blocks.0.out" in found.diagnosis
+    assert check_clause(wrap(port), "decoder.causality", effort="quick").status == "pass"
 
 
-def rounded_by_the_future(x):
-    last = x[:, -1:].detach()
-    return (running_mean(x) + last) - last
+class LastLogitsOnly(positions.PositionsRestartInTheCache):
+    def forward(self, tokens, start_pos):
+        return super().forward(tokens, start_pos)[:, -1]
 
 
-FAULTS = [
-    ("decoder.causality", {"mix": lambda x: running_mean(x) + x.roll(-1, 1).detach()}),  # no gradient
-    ("decoder.causality", {"mix": lambda x: running_mean(x) + 1e-12 * x.mean(1, True)}),  # below the noise
-    ("decoder.reach", {"mix": torch.tanh}),
-    ("decoder.loss", {"loss": shifted}),
-    ("decoder.loss", {"loss": lambda *pair: cross_entropy(*pair, reduction="sum")}),
-    ("decoder.loss", {"loss": lambda logits, targets: cross_entropy(logits.softmax(-1), targets)}),
-]
+def test_a_model_that_only_ever_gives_its_last_logits_is_judged():
+    checks = audit(LastLogitsOnly, effort="quick").checks
+    assert [check.clause for check in checks if check.status == "fail"] == ["decoder.cache"]
 
 
-@pytest.mark.parametrize(("clause", "fault"), FAULTS)
-def test_each_clause_fails_alone_on_a_model_that_breaks_it(clause, fault):
-    checks = audit(Model(**fault), effort="quick").checks
-    assert [check.clause for check in checks if check.status != "pass"] == [clause]
-    assert "fail" in {check.status for check in checks}
+@pytest.mark.parametrize(
+    ("model", "conventions"),
+    [
+        (correct.Nano, {"logits": "all_with_targets", "targets": "aligned", "loss": "cross_entropy"}),
+        (correct.Rotary, {"targets": "shifted_inside", "padding_mask": "keep", "cached_mask": "whole"}),
+        (correct.Experts, {"loss": "with_auxiliary"}),
+    ],
+)
+def test_conventions_are_found(model, conventions):
+    assert conventions.items() <= bound(model).conventions.items()
 
 
-RIGHT = [Decoder, LastLogitsOnly, lambda: ShiftsItsLabels(loss=shifted), lambda: Model(rounded_by_the_future)]
+def test_lengths_reach_the_context_limit_or_the_cap():
+    assert bound(correct.Plain).limits.sizes["length"][-1] == correct.CONTEXT
+    assert bound(correct.Rotary, settings={"length": "1500"}).limits.sizes["length"][-1] == 1500
 
 
-@pytest.mark.parametrize("build", RIGHT)
-def test_a_right_model_passes_in_every_dtype(build):
-    assert {check.status for check in audit(build, dtypes=DTYPES).checks} == {"pass"}
-
-
-def test_noise_is_measured_in_a_model_that_refuses_float64():
-    model = Model(mix=lambda x: rounded_by_the_future(x.float() if x.dtype == torch.float64 else x))
-    assert audit(model, effort="quick").verdict == "conforms"
+def test_a_short_input_is_split_in_every_way():
+    assert len({tuple(edges) for edges in DecoderCase(split="every", length=5).splits()}) == 2**4
 
 
 def test_a_leak_behind_a_zero_weight_is_found_and_the_original_is_untouched():
-    model = Model(mix=lambda x: x.mean(1, True).expand_as(x))
-    nn.init.zeros_(model.head.weight)
-    checks = audit(model, effort="quick").checks
-    assert [check.clause for check in checks if check.status == "fail"] == ["decoder.causality"]
-    assert not model.head.weight.any()
+    model = leaks.OneAheadInTheSecondLayer()
+    nn.init.zeros_(model.blocks[1].out.weight)
+    assert check_clause(model, "decoder.causality", effort="quick").status == "fail"
+    assert (
+        check_clause(model, "decoder.causality", effort="quick", settings={"weights": "real"}).status
+        == "pass"
+    )
+    assert model.training and not model.blocks[1].out.weight.any()
 
 
-def test_a_module_that_takes_no_tokens_is_refused():
-    with pytest.raises(AuditError, match="Wrap it"):
-        audit(nn.Linear(4, 4), kind="decoder")
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        (nn.Linear(4, 4), {}, "Wrap it"),
+        (Decoder, {"length": 1}, "2 or more"),
+        (Decoder, {"weights": "trained"}, "Choose from: random, real"),
+        (Decoder, {"ignore_index": "pad"}, "whole number"),
+    ],
+)
+def test_bad_input_is_refused(model, settings, message):
+    with pytest.raises(AuditError, match=message):
+        audit(model, kind="decoder", settings=settings)

@@ -55,6 +55,10 @@ def test_malformed_input_is_refused():
         FusedMultiHeadAttention(6, 4)
     with pytest.raises(ValueError, match="context of 2"):
         Decoder(context=2)(torch.zeros(3, dtype=torch.long))
+    model, cache = Decoder(context=2), []
+    model(torch.zeros(2, dtype=torch.long), cache=cache)
+    with pytest.raises(ValueError, match="3 tokens do not fit"):
+        model(torch.zeros(1, dtype=torch.long), cache=cache)
     with pytest.raises(ValueError, match="must both be"):
         SigLIPLoss()(x, x[:1])
 

@@ -1,113 +1,157 @@
-"""A language model as the laws see it: tokens in, logits and a loss out."""
+"""A language model as the laws see it: tokens in, logits out."""
 
-import contextlib
+import copy
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from attnspec.core.autodiff import Returned, invoke, tensors_in
-from attnspec.core.compare import Bounded, as_float64
-from attnspec.core.errors import Misshapen, Rejected, Undecided
+from attnspec.core.compare import Bounded, as_float64, assert_within
 from attnspec.core.modules import ModuleSubject
 from attnspec.core.options import Options
 from attnspec.core.precision import precision_of
-from attnspec.core.signatures import assign_roles, parameters_of
+from attnspec.core.signatures import REQUIRED, assign_roles, parameters_of
 from attnspec.core.trial import subject_code
-from attnspec.decoder.cases import DecoderCase
-from attnspec.decoder.oracle import mean_loss
+from attnspec.decoder.cases import DecoderCase, Inputs
+from attnspec.decoder.signature import PAD_IDS, ROLES, Result, declared
+from attnspec.decoder.weights import jittered
 
-TARGETS = {"targets": "targets target labels y target_ids"}
-FINEST_FIRST = ("float64", "float32", "float16", "bfloat16")
+# Given a module and the batch size, readies the module and returns an empty cache.
+Opener = Callable[[nn.Module, int], Any]
 
 
 class Decode(ModuleSubject):
     kind: ClassVar[str] = "decoder"
-    choices: ClassVar = {"targets": ("aligned", "shifted_inside"), "logits": ("all", "all_with_targets")}
-    declarable = ("vocabulary",)
-    features = ("loss",)
+    choices: ClassVar = {
+        "weights": ("random", "real"),
+        "logits": ("all", "all_with_targets", "last"),
+        "targets": ("aligned", "shifted_inside"),
+        "loss": ("cross_entropy", "with_auxiliary"),
+        "padding_mask": ("keep", "keep_bool", "block"),
+        "cached_mask": ("whole", "new"),
+        "positions": ("per_row", "shared"),
+        "packing": ("document_ids", "position_ids"),
+        "packed_positions": ("restart", "continue"),
+    }
+    declarable = ("vocabulary", "length", "ignore_index", "remote_code")
+    features = ("loss", "ignored", "padding", "packing", "cache", "positions", "training", "against")
 
     def __init__(self, module: Any, options: Options) -> None:
         super().__init__(module, options)
-        self.targets_parameter = assign_roles(parameters_of(module), TARGETS).get("targets")
-        self.vocabulary = 1  # until it is found, only token 0 is safe
+        self.parameters = parameters_of(module)
+        self.first_parameter = next(iter(self.parameters), "")
+        self.parameters.pop(self.first_parameter, None)
+        self.pad_ids = sorted({int(token) for token in declared(module, PAD_IDS)})
+        self.roles = assign_roles(self.parameters, ROLES)
+        if type(self.parameters.get(self.roles.get("positions", ""))) is int:  # such as pos=0
+            self.roles["start"] = self.roles.pop("positions")
+        self.alphabet = torch.zeros(1, dtype=torch.long)  # the tokens to draw; 0 is safe until they are found
+        self.ignore_index = -100
+        self.open_cache: Opener = lambda module, batch: None
+        self.original: Decode | None = None
+        self.jittered: dict[str, list[nn.Module]] = {}
 
-    def targets(self, case: DecoderCase) -> Tensor:
-        return case.tokens(self.vocabulary, "targets")
+    def requires(self, role: str) -> bool:
+        return role in self.roles and self.parameters[self.roles[role]] is REQUIRED
 
-    def arguments(self, case: DecoderCase, tokens: Tensor) -> dict[str, Tensor]:
-        given = {"tokens": tokens}
-        if self.targets_parameter and (case.loss or self.conventions["logits"] == "all_with_targets"):
-            given[self.targets_parameter] = self.targets(case)
-        return {name: ids.to(self.options.device, copy=True) for name, ids in given.items()}
+    def inputs(self, case: DecoderCase) -> Inputs:
+        inputs = Inputs(case.draw(self.alphabet, "tokens"))
+        if case.padding:
+            inputs = inputs.but(real=case.real())
+        if case.packed:
+            documents, positions = case.documents()
+            inputs = inputs.but(documents=documents, positions=positions)
+        elif case.positions or case.padding in ("left", "both"):
+            # Like transformers' generate: a model that takes positions is told where each row starts.
+            inputs = inputs.but(positions=(inputs.is_real().cumsum(1) - 1).clamp(min=0))
+        return inputs.but(targets=case.draw(self.alphabet, "targets")) if case.loss else inputs
 
-    def __call__(self, case: DecoderCase, tokens: Tensor) -> list[Tensor]:
-        return invoke(self.copy_in(case.dtype), self.arguments(case, tokens), positional=1).tensors
+    def rewritten(self, case: DecoderCase, inputs: Inputs, where: Tensor) -> Inputs:
+        """The inputs, with a different token wherever `where` holds."""
+        size = len(self.alphabet)
+        moved = torch.searchsorted(self.alphabet, inputs.tokens) + case.draw(torch.arange(1, size), "rewrite")
+        return inputs.but(tokens=self.alphabet[moved % size].where(where, inputs.tokens))
 
-    def logits(self, case: DecoderCase, tokens: Tensor) -> Tensor:
-        return as_float64(logits_in(self(case, tokens), tokens))
+    def keywords(self, inputs: Inputs, **caching: Any) -> dict[str, Any]:
+        """The inputs in the model's own terms, with stand-ins for what it cannot do without."""
+        given = {role: x for role, x in vars(inputs).items() if x is not None} | caching
+        stand_ins = {"targets": inputs.tokens, "real": inputs.is_real(), "positions": inputs.places()}
+        stand_ins |= {"documents": torch.ones_like(inputs.tokens)}
+        needed: dict[str, Any] = {**stand_ins, "cache": None, "start": 0}
+        given = {"use_cache": False} | {k: v for k, v in needed.items() if self.requires(k)} | given
+        if self.conventions["logits"] == "all_with_targets" and not caching:
+            given.setdefault("targets", inputs.tokens)
+        if (real := given.get("real")) is not None:
+            encodings = {"keep": real.long(), "keep_bool": real, "block": ~real}
+            given["real"] = encodings[self.conventions["padding_mask"]]
+        if "positions" in given and self.conventions["positions"] == "shared":
+            positions = given.pop("positions")
+            if inputs.real is None and inputs.documents is None:
+                given["positions"] = positions[0]
+            elif self.requires("positions"):
+                given["positions"] = inputs.places()[0] + caching.get("start", 0)
+        return {
+            name: given[role] if role == "cache" else self.placed(given[role])
+            for role, name in self.roles.items()
+            if role in given
+        }
+
+    def placed(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(self.options.device, copy=True, memory_format=torch.contiguous_format)
+
+    def call(
+        self, case: DecoderCase, inputs: Inputs, module: nn.Module, *, grad: bool = False, **caching: Any
+    ) -> Result:
+        tokens, keywords = self.placed(inputs.tokens), self.keywords(inputs, **caching)
+        torch.manual_seed(case.seed)  # the same dropout in each call of a case
+        with subject_code({"tokens": tokens, **keywords}), torch.set_grad_enabled(grad):
+            return Result(module(tokens, **keywords))
+
+    def ready(self, case: DecoderCase, module: nn.Module | None = None) -> nn.Module:
+        """The module to call. Training may update its statistics, so that happens on a copy."""
+        module = self.copy_in(case.dtype) if module is None else module
+        return copy.deepcopy(module).train() if case.training else module
+
+    def logits(self, case: DecoderCase, inputs: Inputs, module: nn.Module | None = None) -> Tensor:
+        module, (batch, length) = self.ready(case, module), inputs.tokens.shape
+        if self.conventions["logits"] != "last":
+            return comparable(self.call(case, inputs, module).logits(batch, length))
+        results = (self.call(case, inputs[:, : end + 1], module) for end in range(length))
+        return comparable(torch.cat([result.logits(batch, 1, or_last=True) for result in results], 1))
 
     def exercise(self, case: DecoderCase) -> None:
-        self(case, case.tokens(self.vocabulary))
+        self.call(case, self.inputs(case), self.ready(case))
 
-    def losses(self, case: DecoderCase) -> tuple[Tensor, Bounded]:
-        """The loss that it returns, and the one that its logits imply."""
-        tokens, targets = case.tokens(self.vocabulary), self.targets(case)
-        tensors = self(case, tokens)
-        loss = next((tensor for tensor in tensors if tensor.ndim == 0), None)
-        if loss is None:
-            raise Rejected("it returns no scalar loss")
-        logits = logits_in(tensors, tokens)
-        coarsest = max(case.torch_dtype, logits.dtype, loss.dtype, key=lambda dtype: precision_of(dtype).u)
-        if self.conventions["targets"] == "shifted_inside":
-            logits, targets = logits[:, :-1], targets[:, 1:]
-        return loss, mean_loss(logits, targets, coarsest)
+    def neighbours(self, case: DecoderCase) -> list[nn.Module]:
+        if case.dtype not in self.jittered:
+            longest = max(self.limits.sizes.get("length", [1]))
+            self.jittered[case.dtype] = jittered(self.copy_in(case.dtype), case.torch_dtype, longest)
+        return self.jittered[case.dtype]
 
-    def noise(self, case: DecoderCase, tokens: Tensor) -> Tensor:
-        """How far rounding moves a logit, measured against a copy in another precision."""
-        logits = self.logits(case, tokens)
-        last_rounding = precision_of(case.torch_dtype).u * logits.abs()
-        for dtype in FINEST_FIRST:
-            if dtype != case.dtype:
-                with contextlib.suppress(Rejected):
-                    moved = (logits - self.logits(case.but(dtype=dtype), tokens)).abs()
-                    return (moved + last_rounding).nan_to_num(nan=0.0, posinf=0.0).max()
-        raise Undecided(f"its rounding noise can be measured only if it runs in a dtype besides {case.dtype}")
+    def noise(self, case: DecoderCase, inputs: Inputs) -> Tensor:
+        """How far apart rounding can put two right results; see `spec/decoder.md`."""
+        up, down = (self.logits(case, inputs, module)[inputs.is_real()] for module in self.neighbours(case))
+        return spread(up, down, case.torch_dtype)
 
-    def influence(self, case: DecoderCase, tokens: Tensor, positions: slice) -> Tensor:
-        """The size of the gradient that the logits at `positions` send to each token's embedding, (B, L).
-
-        It is zero where the model has no such gradient to show.
-        """
-        module, arguments = self.copy_in(case.dtype), self.arguments(case, tokens)
-        given, nudges = arguments.pop("tokens"), dict[str, Tensor]()
-
-        def nudge(_: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor:
-            reads_tokens = any(ids.data_ptr() == given.data_ptr() for ids in tensors_in(inputs))  # or a view
-            if not reads_tokens or output.shape[:-1] != given.shape:
-                return output
-            leaf = nudges[str(len(nudges))] = torch.zeros_like(output, requires_grad=True)
-            return output + leaf
-
-        hooks = [m.register_forward_hook(nudge) for m in module.modules() if isinstance(m, nn.Embedding)]
-        sizes = torch.zeros(tokens.shape, dtype=torch.float64)
-        try:
-            with subject_code(), torch.enable_grad():
-                result = module(given, **arguments)
-            logits = logits_in(tensors_in(result), tokens)[:, positions]
-            flow = torch.randn(logits.shape, generator=case.generator("upstream")).to(logits)
-            for gradient in Returned([logits], nudges).gradients({0: flow}).values():
-                sizes += as_float64(gradient).nan_to_num().abs().amax(-1)
-        except Rejected:
-            pass  # a model for inference alone is still judged on its outputs
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return sizes
+    def assert_same(
+        self, case: DecoderCase, actual: Tensor, expected: Tensor, inputs: Inputs, where: Tensor, what: str
+    ) -> None:
+        """`expected` are the logits of `inputs`, and they are judged at the positions `where` (B, L)."""
+        agree = actual.shape == expected.shape and actual[where].equal(expected[where])
+        noise = torch.zeros(()) if agree else self.noise(case, inputs)
+        if not agree or not expected[where].isfinite().all():
+            assert_within(actual, Bounded(expected, noise).only(where[..., None]), what)
 
 
-def logits_in(tensors: list[Tensor], tokens: Tensor) -> Tensor:
-    for tensor in tensors:
-        if tensor.shape[:-1] == tokens.shape:
-            return tensor
-    raise Misshapen(f"it returned no logits of shape [{len(tokens)}, {tokens.shape[1]}, V]")
+def comparable(logits: Tensor) -> Tensor:
+    """Some models forbid a token with a logit of -inf, and two of those agree."""
+    logits = as_float64(logits)
+    return logits.masked_fill(logits <= torch.finfo(torch.float16).min, 0)
+
+
+def spread(up: Tensor, down: Tensor, dtype: torch.dtype) -> Tensor:
+    last_roundings = 2 * precision_of(dtype, "float32").u * up.abs()
+    return ((up - down).abs() + last_roundings).nan_to_num(0, 0, 0).max()

@@ -1,4 +1,4 @@
-"""Loads `file.py:name` or `package.module:name`, where the name may be a call."""
+"""Loads `file.py:name` or `package.module:name`, where the name may be a call, or `hf:NAME_OR_FOLDER`."""
 
 import ast
 import importlib
@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,8 +22,23 @@ EXPRESSION_PARTS = (
 )
 
 
-def parse(target: str) -> tuple[str, ast.Expression]:
+@dataclass(frozen=True)
+class Pretrained:
+    """A transformers model. The decoder builds it, because the settings say with which weights."""
+
+    name: str
+
+    def __call__(self, input_ids: Any) -> Any:
+        """Targets are callable, and told apart by their signatures."""
+        raise AuditError(f"hf:{self.name} is a language model. Audit it with --as decoder.")
+
+
+def parse(target: str) -> tuple[str, ast.Expression] | Pretrained:
     """Everything that can be checked without running the user's code."""
+    if target.strip().startswith("hf:"):
+        if not (name := target.strip().removeprefix("hf:")):
+            raise AuditError("hf: needs a model's name or folder, such as hf:distilbert/distilgpt2.")
+        return Pretrained(str(Path(name).expanduser()) if name.startswith("~") else name)
     if not (match := TARGET.fullmatch(target.strip())):
         raise AuditError(f"{target!r} is not a target. Write file.py:name or package.module:name.")
     source = match["source"]
@@ -38,7 +54,9 @@ def parse(target: str) -> tuple[str, ast.Expression]:
 
 
 def load(target: str) -> Any:
-    source, expression = parse(target)
+    if isinstance(parsed := parse(target), Pretrained):
+        return parsed
+    source, expression = parsed
     try:
         module = import_file(Path(source).expanduser()) if source.endswith(".py") else import_named(source)
         names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}

@@ -1,0 +1,22 @@
+"""The cache changes the cost and nothing else."""
+
+from attnspec import law
+from attnspec.decoder import decode_in_parts, decoder_cases
+
+OPTIONS = {"needs": "cache", "padding": ["", "left"], "positions": [False, True]}
+
+
+@law("decoder.cache", decoder_cases(split=["prefill", "chunks", "steps"], **OPTIONS))
+@law("decoder.cache", decoder_cases(split="chunks", length=[17, 70], batch=2, draws=0, **OPTIONS))
+@law("decoder.cache", decoder_cases(needs="cache", split="steps", length=[33, 70], batch=2, draws=0))
+@law(
+    "decoder.cache",
+    decoder_cases(needs="cache", split="every", length=5, batch=2, padding=["", "left"], draws=0),
+)
+def test_the_cache_equals_the_full_forward_pass(model, case):
+    inputs = model.inputs(case)
+    whole = model.logits(case, inputs)
+    for edges in case.splits():
+        logits, given = decode_in_parts(model, case, inputs, edges)
+        cuts = edges[1:-1] if len(edges) < 8 else f"{edges[1]} and every later token"
+        model.assert_same(case, logits, whole, inputs, given, f"cached with cuts at {cuts}, logits")
