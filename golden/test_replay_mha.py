@@ -1,36 +1,48 @@
 """The exact multi-head trace holds for the oracle, and for each subject that can take it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from attnspec import Bounded, assert_within, assume, law
 from attnspec.core.traces import traces
-from attnspec.mha import Weights, mha_cases
-from attnspec.mha.oracle import multi_head
+from attnspec.mha import Scene, mha_cases
+from attnspec.mha.oracle import Design, multi_head
 
 TRACES = traces("mha")
 
 
+def design_of(trace):
+    return Design(heads=trace.options["heads"], kv_heads=trace.options["heads"])
+
+
 def replayed(trace, dtype):
     """The inputs, the oracle's answer, and the exact one. Rounding the inputs at most doubles the bound."""
-    x, *matrices = (trace.inputs[name].to(dtype) for name in ("x", "wq", "wk", "wv", "wo"))
-    oracle = multi_head(x[None], Weights(*matrices), trace.options["heads"], causal=False)
-    return x[None], Weights(*matrices), oracle, Bounded(trace.steps["output"][None], 2 * oracle.bound)
+    scene = Scene(x=trace.inputs["x"].to(dtype)[None])
+    weights = {role: trace.inputs[f"w{role}"].to(dtype) for role in "qkvo"}
+    oracle = multi_head(scene, weights, design_of(trace))
+    return scene, weights, oracle, Bounded(trace.steps["output"][None], 2 * oracle.bound)
 
 
 @pytest.mark.parametrize("name", TRACES)
 def test_the_oracle_gives_the_trace(name):
     *_, oracle, exact = replayed(TRACES[name], torch.float64)
-    assert oracle.bound.max() < torch.finfo(torch.float32).eps
-    assert_within(oracle.value, exact)
+    # A module's bound allows float32 arithmetic. The oracle's own roundoff is that much finer.
+    finer = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
+    assert_within(oracle.value, Bounded(exact.value, 2 * finer * exact.bound))
 
 
 PLAIN = {"batch": 1, "length": 3, "causal": False, "matrices": "selecting"}
+PLAIN |= dict.fromkeys(("context", "mask", "padding"))
 
 
-@law("mha.traces", mha_cases(needs="non_causal", trace=list(TRACES), **PLAIN, draws=0))
+@law("mha.traces", mha_cases(needs="non_causal self", trace=list(TRACES), **PLAIN, draws=0))
 def test_the_subject_gives_the_trace(module, case):
-    x, weights, _, exact = replayed(TRACES[case.trace], case.torch_dtype)
-    module.placed()
-    assume((module.width, module.heads) == (x.shape[-1], TRACES[case.trace].options["heads"]))
-    assert_within(module(case, x, weights), exact)
+    formula, case = module.explained(case)
+    scene, weights, _, exact = replayed(TRACES[case.trace], case.torch_dtype)
+    assume(not case.causal and replace(formula.design, table_roundoff=0) == design_of(TRACES[case.trace]))
+    assume(
+        all(role in formula.places and formula.places[role].shape == w.shape for role, w in weights.items())
+    )
+    assert_within(formula(case, scene, weights), exact)

@@ -3,25 +3,35 @@
 import torch
 
 from attnspec import assert_within, assume, law
-from attnspec.mha import Weights, mha_cases
+from attnspec.mha import mha_cases
 
 
-def with_bare_heads(module, case):
-    x, weights = module.inputs(case)
-    return x, weights._replace(o=torch.eye(module.width, dtype=x.dtype))
+def with_bare_heads(formula, case):
+    scene, weights = formula.inputs(case)
+    if "o" in weights:
+        weights["o"] = torch.eye(*weights["o"].shape, dtype=case.torch_dtype)
+    return scene, weights
 
 
-@law("mha.head_order", mha_cases())
+@law("mha.head_order", mha_cases(draws=0))
 def test_heads_are_concatenated_in_order(module, case):
-    x, weights = with_bare_heads(module, case)
-    assert_within(module(case, x, weights), module.expect(case, x, weights))
+    formula, case = module.explained(case)
+    formula.assert_agrees(case, *with_bare_heads(formula, case))
 
 
-@law("mha.head_independence", mha_cases())
-def test_rewriting_one_head_leaves_the_others_alone(module, case):
-    (x, old), (_, new) = with_bare_heads(module, case), with_bare_heads(module, case.but(seed=case.seed + 1))
-    before = module.expect(case, x, old).around(module(case, x, old))
-    assume(module.heads > 1)
-    others = torch.arange(module.width) * module.heads // module.width != case.seed % module.heads
-    rewritten = Weights(*(kept.where(others, fresh) for kept, fresh in zip(old, new, strict=True)))
-    assert_within(module(case, x, rewritten), before.only(others))
+@law("mha.head_independence", mha_cases(draws=0))
+def test_rewriting_one_heads_queries_leaves_the_other_heads_alone(module, case):
+    formula, case = module.explained(case)
+    heads, norm = formula.design.heads, formula.design.norm
+    assume(heads > 1 and not (norm and norm.across_heads))
+    scene, weights = with_bare_heads(formula, case)
+    before = formula.expect(scene, weights).around(formula(case, scene, weights))
+
+    def of_other_heads(channels, joined):
+        return torch.arange(channels) * heads // joined != case.seed % heads
+
+    width = weights["q"].shape[1]
+    rewritten = weights["q"].where(of_other_heads(width, width), -weights["q"])
+    after = formula(case, scene, weights | {"q": rewritten})
+    joined = weights["v"].shape[1] * heads // formula.design.kv_heads
+    assert_within(after, before.only(of_other_heads(after.shape[-1], joined)))

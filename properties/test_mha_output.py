@@ -1,24 +1,39 @@
-"""A multi-head module computes the formula, however it stores its projections."""
+"""A multi-head module computes the formula and its gradients, however it stores its projections."""
 
 from attnspec import assert_within, assume, law
 from attnspec.mha import mha_cases
 
+MASKS = [None, "shared", "each", "bias"]
 
-@law("mha.output", mha_cases(pairs=True))
+
+@law("mha.output", mha_cases(mask=MASKS, pairs=True))
+@law("mha.output", mha_cases(length=[130, 260], batch=1, matrices="selecting", draws=0))
 def test_the_output_agrees_with_the_oracle(module, case):
-    x, weights = module.inputs(case)
-    assert_within(module(case, x, weights), module.expect(case, x, weights))
+    formula, case = module.explained(case)
+    formula.assert_agrees(case, *formula.inputs(case))
 
 
-@law("mha.fusion", mha_cases(matrices="selecting"))
+@law("mha.fusion", mha_cases(matrices="selecting", draws=0))
 def test_fused_projections_equal_separate_ones(module, case):
-    assume(module.fused)
+    owners = module.explained(case)[0].owners
+    assume(len({parameter for parameter, _ in owners.values()}) < len(owners))
     test_the_output_agrees_with_the_oracle(module, case)
 
 
-@law("mha.equivariance", mha_cases(needs="non_causal", causal=False))
-def test_permuting_the_tokens_permutes_the_output(module, case):
-    assume(case.length > 1)
-    (x, weights), order = module.inputs(case), case.permutation(case.length)
-    before = module.expect(case, x, weights).around(module(case, x, weights))
-    assert_within(module(case, x[:, order], weights), before.map(lambda rows: rows[:, order]))
+@law("mha.gradients", mha_cases(mask=MASKS, matrices="dense"))
+def test_the_gradients_agree_with_the_oracle(module, case):
+    formula, case = module.explained(case)
+    scene, weights = formula.inputs(case)
+    assume(formula.subject.visible(scene).any(-1).all())
+    upstream = case.normal("upstream", *formula(case, scene, weights).shape) * formula.subject.real(scene)
+    found = formula.gradients(case, scene, weights, upstream)
+    for name, expected in formula.expect_gradients(case, scene, weights, upstream).items():
+        assert_within(found[name], expected, f"gradient of {name}")
+
+
+ONCE = {"batch": 1, "length": 3, "context": None, "causal": False, "mask": None, "padding": None}
+
+
+@law("mha.projections", mha_cases(**ONCE, matrices="dense", draws=0))
+def test_every_projection_affects_the_output(module, case):
+    assert not module.idle, f"rewriting {', '.join(module.idle)} never changes the output"

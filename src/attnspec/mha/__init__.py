@@ -1,8 +1,7 @@
-"""Multi-head self-attention modules, which hold their own projections."""
+"""Multi-head attention modules, which hold their own projections, and whole blocks around them."""
 
-from attnspec.mha.cases import MhaCase, mha_cases
-from attnspec.mha.oracle import Weights
+from attnspec.mha.cases import MhaCase, Scene, mha_cases
 from attnspec.mha.probe import bind, resembles
 from attnspec.mha.subject import MultiHead
 
-__all__ = ["MhaCase", "MultiHead", "Weights", "bind", "mha_cases", "resembles"]
+__all__ = ["MhaCase", "MultiHead", "Scene", "bind", "mha_cases", "resembles"]

@@ -1,16 +1,39 @@
-"""Recipes for the tokens and the weights of a multi-head module, whose width is its own."""
+"""Recipes for the tokens, masks and weights of a multi-head module, whose widths are its own."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
-from attnspec.mha.oracle import Weights
 
-LENGTHS = (1, 2, 3, 5, 8, 17, 33, 70)
+LENGTHS = (1, 2, 3, 5, 8, 17, 33, 70, 130, 260)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scene:
+    """One call of a module, in the specification's own layout."""
+
+    x: Tensor  # (B, L, E)
+    sources: tuple[Tensor, ...] = ()  # (B, S, ·): one context, or what keys and values are made from
+    mask: Tensor | None = None  # (B or 1, 1, L, S) bool; True is visible
+    bias: Tensor | None = None  # (1, 1, L, S), finite
+    padding: Tensor | None = None  # (B, S) bool; True is a real key
+    causal: bool = False
+
+    def but(self, **changes: Any) -> Self:
+        return replace(self, **changes)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """The same call on other tokens."""
+        return self.but(x=change(self.x), sources=tuple(map(change, self.sources)))
+
+    @property
+    def tokens(self) -> dict[str, Tensor]:
+        return {"x": self.x} | {f"source {n}": source for n, source in enumerate(self.sources)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,37 +43,62 @@ class MhaCase(Case):
 
     batch: int = 1
     length: int = 3
+    context: int | None = None  # the length of a second sequence
     causal: bool = False
+    mask: str | None = None  # "shared" by the batch, one for "each" sample, or a finite "bias"
+    padding: str | None = None  # at the "right", or "scattered"
     matrices: str = "selecting"  # or "dense"
 
     def features(self) -> Features:
-        return super().features() | {"causal" if self.causal else "non_causal": ("causal",)}
+        masks = {"shared": "mask", "each": "sample_mask", "bias": "bias"}
+        asked = {
+            "causal" if self.causal else "non_causal": "causal",
+            "context" if self.context else "self": "context",
+            self.mask and masks[self.mask]: "mask",
+            self.padding and "padding": "padding",
+        }
+        return super().features() | {feature: (name,) for feature, name in asked.items() if feature}
 
     def work(self) -> int:
-        return self.batch * self.length**2
+        return self.batch * self.length * max(self.length, self.context or 0)
 
-    def tokens(self, width: int) -> Tensor:
-        shape = (self.batch, self.length, width)
-        return torch.randn(shape, generator=self.generator("tokens")).to(self.torch_dtype)
+    def normal(self, purpose: str, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator(purpose)).to(self.torch_dtype)
 
-    def weights(self, width: int) -> Weights:
+    def masks(self, keys: int) -> dict[str, Tensor]:
+        """Every query keeps its first key and its own, so that masks and padding empty no row."""
+        query, key = torch.arange(self.length)[:, None], torch.arange(keys)
+        found = {}
+        if self.mask == "bias":
+            found["bias"] = self.normal("bias", 1, 1, self.length, keys)
+        elif self.mask:
+            drawn = self.normal("mask", self.batch if self.mask == "each" else 1, 1, self.length, keys)
+            found["mask"] = (drawn > 0) | (key == 0) | (key == query)
+        if self.padding == "right":
+            lengths = torch.randint(1, max(2, keys), (self.batch, 1), generator=self.generator("padding"))
+            found["padding"] = key < lengths
+        elif self.padding:
+            found["padding"] = (self.normal("padding", self.batch, keys) > 0) | (key == 0)
+        return found
+
+    def matrix(self, name: str, inputs: int, outputs: int) -> Tensor:
         """Scores get a spread of about 1: the usual initial weights leave attention almost uniform."""
-        return Weights(*(self.matrix(width, name).to(self.torch_dtype) for name in Weights._fields))
-
-    def matrix(self, width: int, name: str) -> Tensor:
-        generator = self.generator(name)
-        dense = torch.randn(width, width, generator=generator)
+        dense = self.normal(name, inputs, outputs)
         if self.matrices == "dense":
-            return dense.div(width**0.5)
-        # A signed permutation: each sum has one term, so the bound stays tight in any dtype.
-        return dense[0].sign().diag()[torch.randperm(width, generator=generator)]
+            return dense.div(inputs**0.5)
+        # Each sum has one term, so the bound stays tight at any width.
+        chosen = torch.randperm(max(inputs, outputs), generator=self.generator(name))[:outputs] % inputs
+        return dense.sign() * (torch.arange(inputs)[:, None] == chosen)
 
 
 SHAPES: dict[str, Any] = {
     "dtype": list(DTYPES),
     "batch": [1, 2, 3],
-    "length": list(LENGTHS),
+    "length": list(LENGTHS[:-2]),
+    "context": [None, 3, 7],
     "causal": [False, True],
+    "mask": [None, "shared", "each"],
+    "padding": [None, "right", "scattered"],
     "matrices": ["selecting", "dense"],
 }
 

@@ -1,124 +1,136 @@
-"""Binds a multi-head module: finds from its outputs which weights are which, and how it attends."""
+"""Binds a module: its call form first, then its weights or those of the attention inside it."""
 
-from itertools import permutations
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from attnspec.attention.signature import OPTIONS
-from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Misshapen, Rejected, Undecided
 from attnspec.core.options import Options
 from attnspec.core.signatures import REQUIRED, parameters_of
 from attnspec.core.trial import trial
+from attnspec.mha import form
 from attnspec.mha.cases import MhaCase
-from attnspec.mha.oracle import Weights
-from attnspec.mha.subject import Block, MultiHead
+from attnspec.mha.fit import Search
+from attnspec.mha.formula import Formula
+from attnspec.mha.storage import indices_of, is_matrix
+from attnspec.mha.subject import MultiHead
+
+MOST_PARTS = 4  # of a block, tried as its attention
+MOST_REWRITTEN = 64  # matrices, each of which costs a call
+
+
+def matrices_in(module: nn.Module) -> int:
+    return sum(map(is_matrix, module.parameters()))
 
 
 def resembles(thing: Any) -> bool:
-    if not isinstance(thing, nn.Module) or not any(p.ndim == 2 for p in thing.parameters()):
+    """A module that takes q, k and v may hold one table and still be plain attention."""
+    if not isinstance(thing, nn.Module):
         return False
-    return sum(default is REQUIRED for default in parameters_of(thing).values()) == 1
+    required = sum(default is REQUIRED for default in parameters_of(thing).values())
+    return matrices_in(thing) >= (1 if required < 3 else 2)
 
 
 def bind(thing: Any, options: Options) -> MultiHead:
-    subject = MultiHead(thing, options)
-    anchor = MhaCase(dtype=subject.dtypes[0])
-    counts = head_counts(subject)
-    subject.learn_lengths(anchor)
-    try:
-        with trial(anchor):
-            place_weights(subject, anchor)
-            find_causality(subject, anchor)
-            subject.heads = best_head_count(subject, subject.adapt(anchor.but(length=8)), counts)
-    except (Undecided, Rejected, Misshapen) as reason:
-        subject.blocks, subject.unplaced = (), str(reason)
-        return subject
-    places = (
-        f"{role} at {name}[{start}:]" for role, (name, start) in zip("qkvo", subject.blocks, strict=True)
-    )
-    subject.notes.append(f"{subject.heads} heads; {', '.join(places)}")
-    if any(parameter.ndim < 2 for parameter in subject.module.parameters()):
-        subject.notes.append("biases were held at zero, so they were not checked")
+    subject = bound(thing, options)
+    where = ""
+    if subject.formula is None:
+        where, subject.formula = attention_inside(subject)
+    if subject.formula:
+        subject.notes.append(where + described(subject.formula))
+    caller = subject.caller
+    if unused := [n for n in caller.defaults if n not in (*caller.roles.values(), *caller.sources)]:
+        subject.notes.append(f"never varied: {', '.join(unused)}")
     return subject
 
 
-def head_counts(subject: MultiHead) -> list[int]:
-    """The count that the user or the module declares, or else every one that divides the width."""
-    possible = [heads for heads in range(1, subject.width + 1) if subject.width % heads == 0]
-    if declared := subject.declared_size("heads"):
-        if declared not in possible:
+def bound(thing: Any, options: Options) -> MultiHead:
+    subject = MultiHead(thing, options)
+    pin_conventions(subject)
+    # 16 bits are too coarse to tell architectures apart.
+    own = next(iter(subject.copies))
+    anchor = MhaCase(dtype="float64" if own == "float64" else "float32")
+    with trial(anchor):
+        anchor = form.find_widths(subject, anchor)
+        try:
+            form.find_layout(subject, anchor)
+            anchor = form.find_context(subject, anchor)
+            subject.learn_lengths(anchor.but(dtype=subject.dtypes[0]))
+            form.find_rule(subject, anchor)
+            anchor = subject.adapt(anchor)
+            form.find_masks(subject, anchor)
+            form.find_hint(subject, anchor)
+            subject.idle = idle_matrices(subject, anchor)
+        except (Rejected, Misshapen) as reason:
             raise AuditError(
-                f"heads={declared} does not divide the width {subject.width}. Set one that does."
-            )
-        return [declared]
-    attributes = (getattr(subject.module, name, None) for name in OPTIONS["heads"].split())
-    return [heads for heads in attributes if isinstance(heads, int) and heads in possible][:1] or possible
+                f"The module took one call, but on a like one {reason}. Fix that first."
+            ) from None
+        try:
+            subject.formula = Search(subject, subject.adapt(anchor.but(length=8))).formula()
+        except (Undecided, Rejected, Misshapen) as reason:
+            subject.unexplained = str(reason)
+    return subject
 
 
-def square_blocks(subject: MultiHead) -> list[Block]:
-    width = subject.width
-    matrices = {name: p for name, p in subject.module.named_parameters() if p.ndim > 1}
-    blocks = [Block(name, start) for name, p in matrices.items() for start in range(0, len(p), width)]
-    if (
-        width < 2
-        or len(blocks) != 4
-        or any(p.shape[1:] != (width,) or len(p) % width for p in matrices.values())
-    ):
-        raise Undecided("it would take four square matrices, separate or stacked, of width 2 or more")
-    return blocks
+def pin_conventions(subject: MultiHead) -> None:
+    caller, conventions = subject.caller, subject.conventions
+    pins = {}
+    if isinstance(batch_first := getattr(subject.module, "batch_first", None), bool):
+        pins["layout"] = ("batch_first" if batch_first else "sequence_first", "its own attribute")
+    if {"key_padding_mask", "need_weights", "attn_mask"} <= caller.defaults.keys():
+        pins |= dict.fromkeys(("mask", "padding"), ("block", "nn.MultiheadAttention's signature"))
+    if caller.like_transformers:
+        pins["grouping"] = ("blocks", "transformers' signature")
+    for name, (value, source) in pins.items():
+        if name not in conventions.pinned_by:
+            conventions.pin(name, value, source)
 
 
-def averaging(subject: MultiHead, case: MhaCase) -> tuple[Tensor, Weights, Bounded]:
-    """Equal keys and equal channels, so that neither the scale nor the layout of heads can matter."""
-    x = torch.zeros(1, case.length, subject.width, dtype=case.torch_dtype)
-    x[..., 0], x[..., 1] = 1, torch.arange(1, case.length + 1) / case.length
-    q, k, v, o = torch.zeros(4, subject.width, subject.width, dtype=case.torch_dtype)
-    q[1], k[0], v[1], o[1, 0] = 1, 1, 2, 3
-    # Equal scores round alike, so the mean is owed to the tighter bound of q = 0.
-    return x, Weights(q, k, v, o), subject.expect(case, x, Weights(0 * q, k, v, o))
+def idle_matrices(subject: MultiHead, anchor: MhaCase) -> list[str]:
+    """Those that can be rewritten with no change in any bit. Many tokens reach every expert of a mixture."""
+    long = subject.adapt(anchor.but(length=33))
+    cases = dict.fromkeys([long, long.but(context=7) if subject.limits.allow("context") else long])
+    runs = [(case, scene := subject.scene(case), subject(case, scene)) for case in cases]
+    matrices = [(name, index) for name, index in indices_of(subject.module).items() if is_matrix(index)]
+    idle = []
+    for name, index in matrices[:MOST_REWRITTEN]:
+        values = subject.values.clone()
+        values[index] = values[index.flatten().roll(1)].view(index.shape)
+        if all(subject(case, scene, values).equal(before) for case, scene, before in runs):
+            idle.append(name)
+    return idle
 
 
-def place_weights(subject: MultiHead, case: MhaCase) -> None:
-    """Only the right order gives the last token, which sees every key, the mean of the values."""
-    x, weights, means = averaging(subject, case)
-    mean = means.map(lambda output: output[:, -1])
-    fitting = []
-    for order in permutations(square_blocks(subject)):
-        subject.blocks = order
-        if mean.admits(subject(case, x, weights)[:, -1]):
-            fitting.append(order)
-    if len(fitting) != 1:
-        raise Undecided(
-            f"{len(fitting)} orders of its matrices act as q, k, v and output; "
-            "it would take plain attention, with no positions, norms or residual"
-        )
-    subject.blocks = fitting[0]
+def attention_inside(block: MultiHead) -> tuple[str, Formula | None]:
+    """The first part of a block that has a known architecture."""
+    kept = {name: value for name, value in block.options.settings.items() if name in block.declarable}
+    parts = [(name, part) for name, part in block.module.named_modules() if name and matrices_in(part) > 1]
+    callable_parts = [
+        (name, part) for name, part in parts if not isinstance(part, nn.ModuleList | nn.ModuleDict)
+    ]
+    for name, part in callable_parts[:MOST_PARTS]:
+        try:
+            formula = bound(part, replace(block.options, settings=kept)).formula
+        except AuditError:
+            continue
+        if formula:
+            return f"the oracle judges its part {name} alone: ", formula
+    return "", None
 
 
-def find_causality(subject: MultiHead, case: MhaCase) -> None:
-    """A module with a flag is held to it. One without is causal if its first token sees only itself."""
-    if "causality" not in subject.conventions and not subject.causal_flag:
-        x, weights, means = averaging(subject, case.but(causal=True))
-        alone = means.map(lambda output: output[:, 0])
-        subject.conventions["causality"] = (
-            "always" if alone.admits(subject(case, x, weights)[:, 0]) else "never"
-        )
-    if subject.conventions["causality"] == "always":
-        subject.limits.always["causal"] = True
-        subject.limits.refuse("non_causal", because="it is always causal")
-    if subject.conventions["causality"] == "never":
-        subject.limits.refuse("causal", because="it has no causal flag")
-
-
-def best_head_count(subject: MultiHead, case: MhaCase, counts: list[int]) -> int:
-    x, weights = subject.inputs(case)
-    output = subject(case, x, weights)
-
-    def misfit(heads: int) -> float:
-        subject.heads = heads
-        return float(subject.expect(case, x, weights).value.dist(output.double()))
-
-    return min(counts, key=misfit)
+def described(formula: Formula) -> str:
+    design = formula.design
+    facts = [f"{design.heads} heads" + f" on {design.kv_heads} KV heads" * (design.kv_heads != design.heads)]
+    if design.scale:
+        facts.append(f"its declared scale {design.scale:.4g}")
+    if rotary := design.rotary:
+        facts.append(f"rotary on {rotary.width or 'all'} channels, {rotary.pairing}, base {rotary.base:g}")
+    if design.alibi:
+        facts.append("ALiBi")
+    if design.norm:
+        facts.append(f"QK {'LayerNorm' if design.norm.centred else 'RMSNorm'}, whose gains were held at 1")
+    places = (
+        f"{role} in {name}" + f" from element {at}" * (at > 0) for role, (name, at) in formula.owners.items()
+    )
+    return f"{', '.join(facts)}; {', '.join(places)}"

@@ -1,0 +1,66 @@
+"""A token sees what its rule, its mask and its padding allow: no more, and no less."""
+
+import torch
+
+from attnspec import assert_within, assume, law
+from attnspec.mha import mha_cases
+
+LOUD = 30  # lifts a hidden score over a timid stand-in for -inf, but not over the customary -1e4
+
+
+def rewritten(module, case, scene, keys, gain=1):
+    def rewrite(tokens):
+        return (gain * case.normal("fresh", *tokens.shape)).where(keys[..., None], tokens)
+
+    if module.crosses(scene):
+        return scene.but(sources=tuple(map(rewrite, scene.sources)))
+    return scene.but(x=rewrite(scene.x))
+
+
+def assert_unseen(module, case, scene, keys):
+    """Rewriting `keys`, (B, S), moves no output from which they are hidden."""
+    blind = ~(module.reachable(scene) & keys[:, None]).any(-1, keepdim=True)
+    assume(keys.any() and (blind & module.real(scene)).any())
+    other = rewritten(module, case, scene, keys, 1 if case.dtype == "float16" else LOUD)
+    assert_within(module(case, other), module.settled(case, scene).only(blind))
+
+
+@law("mha.causality", mha_cases(needs="causal", causal=True, length=[2, 3, 5, 8, 17, 33, 70, 130, 260]))
+def test_the_future_cannot_change_the_past(module, case):
+    assume(case.length > 1)
+    future = torch.arange(case.length) >= case.random("cut").randrange(1, case.length)
+    scene = module.scene(case)
+    assume(not module.crosses(scene))
+    assert_unseen(module, case, scene, future[None])
+
+
+@law("mha.padding", mha_cases(needs="padding", padding=["right", "scattered"]))
+def test_padding_cannot_change_a_real_token(module, case):
+    scene = module.scene(case)
+    assert_unseen(module, case, scene, ~scene.padding)
+
+
+@law("mha.visibility", mha_cases(draws=20))
+def test_a_hidden_key_changes_nothing(module, case):
+    scene = module.scene(case)
+    keys = torch.arange(module.visible(scene).shape[-1])
+    for key in {0, case.random("key").randrange(len(keys)), len(keys) - 1}:
+        if (~module.reachable(scene)[..., key, None] & module.real(scene)).any():
+            assert_unseen(module, case, scene, (keys == key)[None])
+
+
+@law("mha.visibility", mha_cases(length=[2, 3, 5, 8, 17, 33, 70, 130]))
+def test_a_visible_key_changes_something(module, case):
+    case = case.but(dtype="float64" if case.dtype == "float64" else "float32")  # 16 bits lose faint keys
+    scene = module.scene(case)
+    visible, before = module.visible(scene) & module.real(scene), module(case, scene)
+    keys = torch.arange(visible.shape[-1])
+    for key in {0, case.random("key").randrange(len(keys)), len(keys) - 1}:
+        deaf = visible[..., key]
+        for gain in (1, LOUD, -LOUD):  # one of these wins some weight, however peaked the row
+            other = rewritten(module, case, scene, (keys == key)[None], gain)
+            deaf = deaf & (module(case, other) == before).all(-1)
+        assert not deaf.any(), f"the token at {deaf.nonzero()[0].tolist()} does not see key {key}"
+    if scene.sources:
+        other = scene.but(sources=tuple(-source for source in scene.sources))
+        assert not module(case, other).equal(before), "the second sequence is accepted and ignored"

@@ -1,0 +1,85 @@
+"""A module whose weights are placed and whose architecture is known, so that the oracle can judge it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnspec.attention.oracle import Forward
+from attnspec.core.compare import Bounded, assert_within
+from attnspec.core.errors import Violation
+from attnspec.mha.cases import MhaCase, Scene
+from attnspec.mha.faults import FAULTS
+from attnspec.mha.oracle import Design, Weights, merged, multi_head, project, projections
+from attnspec.mha.storage import ABSENT, Places, indices_of, owner, read
+from attnspec.mha.subject import MultiHead, Path, within_noise
+
+
+@dataclass(frozen=True)
+class Formula:
+    subject: MultiHead
+    places: Places
+    design: Design
+    neutral: Tensor  # the values of the parameters that have no place
+    cause: str | None = None  # the named fault that explained its outputs when it was bound
+
+    @property
+    def owners(self) -> dict[str, tuple[str, int]]:
+        indices = indices_of(self.subject.module)
+        return {role: owner(self.places[role], indices) for role in "qkvo" if role in self.places}
+
+    def inputs(self, case: MhaCase) -> tuple[Scene, Weights]:
+        def drawn(role: str, place: Tensor) -> Tensor:
+            if place.ndim == 2:
+                return case.matrix(role, *place.shape)
+            return case.normal(role, len(place)) / 2 * (place != ABSENT)
+
+        return self.subject.scene(case), {role: drawn(role, place) for role, place in self.places.items()}
+
+    def stored(self, weights: Weights) -> Tensor:
+        values = self.neutral.to(torch.float64, copy=True)
+        for role, tensor in weights.items():
+            values[self.places[role]] = tensor.double()
+        return values
+
+    def __call__(self, case: MhaCase, scene: Scene, weights: Weights) -> Tensor:
+        return self.subject(case, scene, self.stored(weights))
+
+    def expect(self, scene: Scene, weights: Weights) -> Bounded:
+        return multi_head(scene, weights, self.design).only(self.subject.real(scene))
+
+    def assert_agrees(self, case: MhaCase, scene: Scene, weights: Weights) -> None:
+        output, expected = self(case, scene, weights), self.expect(scene, weights)
+        try:
+            assert_within(output, expected)
+        except Violation as violation:
+            cause = self.cause or self.diagnose(scene, weights, Bounded(output.double(), expected.bound))
+            raise Violation(str(violation), **violation.evidence, diagnosis=cause) from None
+
+    def diagnose(self, scene: Scene, weights: Weights, seen: Bounded) -> str | None:
+        inputs = self.design.inputs(scene, projections(scene, weights))
+        for fault in FAULTS:
+            heads = fault.output(inputs, self.design.conventions)
+            if heads is not None and seen.admits(project(merged(heads), weights, "o")):
+                return fault.diagnosis
+        return None
+
+    def gradients(self, case: MhaCase, scene: Scene, weights: Weights, upstream: Tensor) -> Weights:
+        found = self.subject.gradients(case, scene, upstream, self.stored(weights), Path(grad=True))
+        return read(found.pop("parameters"), self.places) | found
+
+    def expect_gradients(
+        self, case: MhaCase, scene: Scene, weights: Weights, upstream: Tensor
+    ) -> dict[str, Bounded]:
+        def differentiate(scene: Scene) -> Weights:
+            scene = scene.map(lambda tokens: tokens.detach().double().requires_grad_())
+            leaves = {role: tensor.detach().double().requires_grad_() for role, tensor in weights.items()}
+            with torch.enable_grad():
+                inputs = self.design.inputs(scene, projections(scene, leaves))
+                output = project(merged(Forward(inputs, self.design.conventions).output), leaves, "o")
+                leaves |= scene.tokens
+                found = torch.autograd.grad((output * upstream).sum(), list(leaves.values()))
+            return dict(zip(leaves, found, strict=True))
+
+        expected = within_noise(differentiate, case, scene)
+        return expected | {role: expected[role].only(place != ABSENT) for role, place in self.places.items()}
