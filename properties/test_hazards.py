@@ -4,7 +4,7 @@ import torch
 
 from attnspec import assume, law
 from attnspec.attention.bounds import Expected
-from attnspec.attention.cases import HIDING, attention_cases
+from attnspec.attention.cases import HIDING, MASK_ENCODINGS, attention_cases
 from attnspec.core.errors import OutOfMemory, Rejected
 
 EMPTYING = {"mask": "empty_rows", "mask_encoding": ["bool", "number", "infinite"], "values": "shifted"}
@@ -40,9 +40,12 @@ def test_float16_does_not_overflow_on_the_way_to_an_answer_that_fits(attend, cas
     )
 
 
+ANY_INPUT = {"scores": ["normal", "far_below"], "grad": ["", "q k v"], "mask_encoding": MASK_ENCODINGS}
+
+
 @law(
     "attention.totality",
-    attention_cases(**HIDING, scores=["normal", "far_below"], grad=["", "q k v"], draws=30),
+    attention_cases(**HIDING, **ANY_INPUT, pairs=True),
 )
 def test_it_takes_every_input_of_a_form_that_it_takes(attend, case):
     try:

@@ -7,11 +7,14 @@ from attnspec.attention.cases import HIDING, attention_cases
 
 SCORES = ["integers", "normal", "negative", "far_below"]
 SIZES = {"keys": [2, 5, 17, 70], "queries": [1, None, 3, 19], "scores": SCORES, "softcap": [None, 5.0, 50.0]}
+FAR = {"keys": [2, 5, 17], "queries": None, "scores": "far_below"}
 
 
-@law("attention.hidden_keys", attention_cases(needs="causal", causal=True, **SIZES, draws=20))
-@law("attention.hidden_keys", attention_cases(needs="mask", mask=["random", "left"], **SIZES, draws=40))
-@law("attention.hidden_keys", attention_cases(**HIDING, **SIZES, draws=40))
+@law("attention.hidden_keys", attention_cases(needs="causal", causal=True, **SIZES))
+@law("attention.hidden_keys", attention_cases(needs="mask", mask=["random", "left"], **SIZES, draws=20))
+@law("attention.hidden_keys", attention_cases(needs="causal", causal=True, **FAR))
+@law("attention.hidden_keys", attention_cases(needs="mask", mask="random", causal=False, **FAR))
+@law("attention.hidden_keys", attention_cases(**HIDING, **SIZES, draws=30))
 def test_a_huge_hidden_key_changes_nothing(attend, case):
     inputs, half = case.inputs(), case.dtype == "float16"
     exact = attend.expect(inputs).exact

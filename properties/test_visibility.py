@@ -7,11 +7,15 @@ PAST_A_TILE = {"keys": [1, 2, 5, 17, 70, 130, 300], "queries": [1, None, 2, 3, 1
 READ = VISIBILITY | PAST_A_TILE | {"value_width": None}
 # Pairs of the few axes that decide an edge are cheap when the others hold still.
 FEW = READ | {"batch": 2, "kv_heads": 2, "group": 1, "width": 16, "pairs": True}
+# Whole tiles that no query sees, before and between those that some query does.
+GAPS = READ | {"batch": 1, "kv_heads": 1, "group": 1, "keys": [300, 700], "queries": [1, 3], "causal": False}
 
 
+@law("attention.mask", attention_cases(needs="mask", mask=["left", "blocks"], **GAPS, draws=20))
+@law("attention.padding", attention_cases(needs="padding", padding=["left", "blocks"], **GAPS))
 @law("attention.mask", attention_cases(needs="mask", mask=MASKS, **READ, **ENCODINGS, draws=30))
-@law("attention.mask", attention_cases(needs="bool_mask", mask=MASKS, **READ, draws=20))
-@law("attention.mask", attention_cases(needs="additive_mask", mask=MASKS, **READ, draws=20))
+@law("attention.mask", attention_cases(needs="bool_mask", mask=MASKS, **READ))
+@law("attention.mask", attention_cases(needs="additive_mask", mask=MASKS, **READ))
 @law("attention.padding", attention_cases(needs="padding", padding=["right", "left", "random"], **READ))
 @law(
     "attention.lengths", attention_cases(needs="lengths", lengths=["keys", "both", "full"], **READ, draws=30)

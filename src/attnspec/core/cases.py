@@ -72,7 +72,7 @@ class Space:
     axes: Axes
     needs: frozenset[str] = field(default_factory=frozenset)  # features that every case must have
     pairs: bool = False  # reach every pair of values, not just every value
-    draws: int = 10  # cases that Hypothesis draws on top of those
+    draws: int = 10  # random cases on top of those
     work: int = 60_000  # what one case may cost
     spare: tuple[str, ...] = ()  # axes whose values are picked at random, with no promise of coverage
 

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import combinations, product
+from itertools import chain, combinations, islice, product
 from typing import Any
 
 import hypothesis
@@ -16,6 +16,7 @@ from attnspec.core.subject import Subject
 
 Choice = tuple[str, Any]
 DEEP_ROUNDS = 10
+MOST_DRAWN = 5
 # A subject's limits can undo a pair each time that it is tried.
 TRIES_PER_PAIR = 2
 SETTINGS = hypothesis.settings(
@@ -38,7 +39,10 @@ def generate(space: Space, subject: Subject, name: str) -> list[Case]:
         cover = every_pair if space.pairs and effort != "quick" else every_value
         cases += cover(space, subject, rng)
         if effort != "quick":
-            cases += drawn(space, subject, rng)
+            # Hypothesis favours the simplest values, so evenly spread cases make up the rest.
+            spread = chain.from_iterable(every_value(space, subject, rng) for _ in range(space.draws))
+            cases += drawn(space, subject, rng, min(space.draws, MOST_DRAWN))
+            cases += islice(spread, max(0, space.draws - MOST_DRAWN))
     return sorted(dict.fromkeys(filter(None, cases)), key=lambda case: case.work())
 
 
@@ -105,14 +109,14 @@ def every_pair(space: Space, subject: Subject, rng: random.Random) -> Iterator[C
                 missing[b].discard(a)
 
 
-def drawn(space: Space, subject: Subject, rng: random.Random) -> list[Case | None]:
-    if not space.draws:
+def drawn(space: Space, subject: Subject, rng: random.Random, count: int) -> list[Case | None]:
+    if not count:
         return []
     rows: list[dict[str, Any]] = []
 
     # Indices stay below 100, where Hypothesis harvests no constants from the modules imported.
     @hypothesis.seed(rng.getrandbits(64))
-    @hypothesis.settings(SETTINGS, max_examples=space.draws, database=None, phases=[Phase.generate])
+    @hypothesis.settings(SETTINGS, max_examples=count, database=None, phases=[Phase.generate])
     @hypothesis.given(st.tuples(*(st.sampled_from(values) for values in space.axes.values())))
     def collect(values: tuple[Any, ...]) -> None:
         rows.append(dict(zip(space.axes, values, strict=True)))
