@@ -51,7 +51,10 @@ def decode_in_parts(
         logits = comparable(result.logits(batch, end - start, or_last=True))
         given[:, end - logits.shape[1] : end] = True
         parts.append(logits.expand(-1, end - start, -1))
-        cache = cache if (returned := result.cache()) is None else returned
+        returned = result.cache()
+        # Beside a cache that is filled in place, a result of another type is something else.
+        if returned is not None and (type(returned) is type(cache) or not holds_tensors(cache)):
+            cache = returned
     return torch.cat(parts, 1), given & inputs.is_real()
 
 
@@ -86,9 +89,14 @@ def openers(model: Decode) -> Iterator[tuple[str, Opener]]:
                 one = partial(filled, kind)
                 yield f"starts as {name}()", one
                 yield f"starts as a {name}() a layer", partial(repeated, one, layers)
-        empties: list[Any] = [[], {}, [None] * layers, [{} for _ in range(layers)]]
-        for empty in [*empties, [[] for _ in range(layers)]]:
-            yield f"starts as {empty}", partial(lambda empty, module, batch: copy.deepcopy(empty), empty)
+        empties: list[Any] = [[], {}, [None] * layers]
+        empties += [[container() for _ in range(layers)] for container in (dict, list)]
+        for empty in empties:
+            yield f"starts as {empty}", partial(afresh, empty)
+
+
+def afresh(empty: Any, module: nn.Module, batch: int) -> Any:
+    return copy.deepcopy(empty)
 
 
 def repeated(opener: Opener, layers: int, module: nn.Module, batch: int) -> list[Any]:
@@ -101,7 +109,8 @@ def find_cache(model: Decode, case: DecoderCase) -> None:
     others = model.rewritten(case, inputs, inputs.places() < case.length - 1)
     edges, forgetful = list(range(case.length + 1)), None
     takes_one = model.roles.keys() & {"cache", "use_cache", "start", "positions"}
-    for description, model.open_cache in openers(model) if takes_one else ():
+    for description, opener in openers(model) if takes_one else ():
+        model.open_cache = opener
         with contextlib.suppress(Rejected, Misshapen):
             first, second = (decode_in_parts(model, case, x, edges)[0][:, -1] for x in (inputs, others))
             if not first.equal(second):

@@ -27,7 +27,7 @@ class Inputs:
     documents: Tensor | None = None
     targets: Tensor | None = None
 
-    def but(self, **changes: Tensor | None) -> Self:
+    def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
 
     def __getitem__(self, index: Any) -> Self:

@@ -47,7 +47,7 @@ def both_losses(model: Decode, case: DecoderCase, inputs: Inputs) -> tuple[Tenso
     try:
         logits, noise = result.logits(*targets.shape), torch.zeros(())
     except Misshapen:  # given targets, it returns the loss alone; each row's moves by twice its logits' noise
-        logits = model.call(case, plain := inputs.but(targets=None), module).logits(*targets.shape)
+        logits = model.logits(case, plain := inputs.but(targets=None))
         noise = 2 * model.noise(case, plain)
     dtypes = (case.torch_dtype, logits.dtype, loss.dtype)
     coarsest = max(dtypes, key=lambda dtype: precision_of(dtype).u)
@@ -76,6 +76,14 @@ def find_loss(model: Decode, case: DecoderCase) -> None:
         conventions.pin("targets", "aligned", "nanoGPT's signature")
     elif "targets" not in conventions.pinned_by and name == "labels" and model.first_parameter == "input_ids":
         conventions.pin("targets", "shifted_inside", "transformers' signature")
+    if conventions["logits"] == "all":
+        try:
+            model.logits(case, model.inputs(case))
+        except Misshapen:
+            conventions["logits"] = "all_without_targets"
+        except Rejected as reason:
+            model.limits.refuse("loss", because=str(reason))
+            return
     alphabet = model.alphabet
     model.alphabet = alphabet[1:] if len(alphabet) > 2 else alphabet  # the loss may ignore 0 without saying
     readings = [
@@ -96,7 +104,7 @@ def find_ignore_index(model: Decode, case: DecoderCase) -> None:
             raise AuditError(f"ignore_index must be a whole number, not {setting!r}.")
         model.ignore_index = int(setting)
         return
-    width = model.logits(case, model.inputs(case)).shape[-1]
+    width = model.logits(case, model.inputs(case.but(loss=False))).shape[-1]
 
     def is_special(label: int) -> bool:
         """Whether the loss treats the label as other than a class. Indexing wraps a negative one around."""

@@ -68,7 +68,7 @@ def build(name: str, options: Options, *, real: bool) -> nn.Module:
 
 
 def shrunk(config: dict[str, Any]) -> dict[str, Any]:
-    """Small sizes that keep grouped heads, experts, every type of layer, and windows short enough to cross."""
+    """Small sizes that keep grouped heads, experts, each type of layer, and a window to cross."""
 
     def sizes(*names: str) -> dict[str, int]:
         return {name: config[name] for name in names if type(config.get(name)) is int and config[name] > 0}

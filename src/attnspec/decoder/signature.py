@@ -17,7 +17,7 @@ ROLES = {
     "positions": "position_ids positions pos_ids input_pos pos",
     "documents": "document_ids doc_ids doc_id documents docs segment_ids segments seq_ids sequence_ids "
     "sequence_id",
-    "cache": "past_key_values past_key_value cache kv_cache caches kv_caches past past_kv past_kvs kv kvs "
+    "cache": "cache past_key_values past_key_value kv_cache caches kv_caches past past_kv past_kvs kv kvs "
     "cache_params layer_past past_states state states",
     "use_cache": "use_cache return_cache use_kv_cache return_kv return_state incremental",
     "start": "start_pos start offset past_length past_len pos_offset position_offset cache_pos cache_len",

@@ -19,13 +19,14 @@ from attnspec.decoder.weights import jittered
 
 # Given a module and the batch size, readies the module and returns an empty cache.
 Opener = Callable[[nn.Module, int], Any]
+FORBIDDEN = torch.finfo(torch.float16).min  # a logit at or below this stands for -inf
 
 
 class Decode(ModuleSubject):
     kind: ClassVar[str] = "decoder"
     choices: ClassVar = {
         "weights": ("random", "real"),
-        "logits": ("all", "all_with_targets", "last"),
+        "logits": ("all", "all_with_targets", "all_without_targets", "last"),
         "targets": ("aligned", "shifted_inside"),
         "loss": ("cross_entropy", "with_auxiliary"),
         "padding_mask": ("keep", "keep_bool", "block"),
@@ -65,7 +66,9 @@ class Decode(ModuleSubject):
         elif case.positions or case.padding in ("left", "both"):
             # Like transformers' generate: a model that takes positions is told where each row starts.
             inputs = inputs.but(positions=(inputs.is_real().cumsum(1) - 1).clamp(min=0))
-        return inputs.but(targets=case.draw(self.alphabet, "targets")) if case.loss else inputs
+        if case.loss and self.conventions["logits"] in ("all", "all_with_targets"):
+            inputs = inputs.but(targets=case.draw(self.alphabet, "targets"))
+        return inputs
 
     def rewritten(self, case: DecoderCase, inputs: Inputs, where: Tensor) -> Inputs:
         """The inputs, with a different token wherever `where` holds."""
@@ -148,10 +151,9 @@ class Decode(ModuleSubject):
 
 def comparable(logits: Tensor) -> Tensor:
     """Some models forbid a token with a logit of -inf, and two of those agree."""
-    logits = as_float64(logits)
-    return logits.masked_fill(logits <= torch.finfo(torch.float16).min, 0)
+    return as_float64(logits).clamp(min=FORBIDDEN)
 
 
 def spread(up: Tensor, down: Tensor, dtype: torch.dtype) -> Tensor:
-    last_roundings = 2 * precision_of(dtype, "float32").u * up.abs()
+    last_roundings = 2 * precision_of(dtype, "float32").u * up.abs() * (up > FORBIDDEN)
     return ((up - down).abs() + last_roundings).nan_to_num(0, 0, 0).max()

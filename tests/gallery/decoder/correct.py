@@ -194,3 +194,50 @@ class Experts(Plain):
     @staticmethod
     def admit(chosen):
         return chosen
+
+
+@right
+class SetsUpItsCache(Plain):
+    """gpt-fast's call: one row of positions says where in a preallocated cache to write."""
+
+    slots = None
+
+    def setup_caches(self, max_batch_size, max_seq_length):
+        shape = (len(self.blocks), 2, max_batch_size, HEADS, max_seq_length, WIDTH // HEADS)
+        self.slots = self.head.weight.new_zeros(shape)
+
+    def forward(self, idx, input_pos=None):
+        if self.slots is None or input_pos is None:
+            return self.run(idx)[0]
+        start, end = int(input_pos[0]), int(input_pos[-1]) + 1
+        logits, present = self.run(idx, past=[tuple(pair) for pair in self.slots[..., :start, :]])
+        self.slots[..., :end, :] = torch.stack([torch.stack(pair) for pair in present])
+        return logits
+
+
+class History:
+    def __init__(self):
+        self.layers = None
+
+
+@right
+class MakesACacheObject(Plain):
+    """A mask that it cannot do without, True at padding, and a result that is not its cache."""
+
+    def new_cache(self):
+        return History()
+
+    def forward(self, x, pad_mask, cache=None):
+        logits, present = self.run(x, ~pad_mask, past=cache and cache.layers)
+        if cache:
+            cache.layers = present
+        return logits, logits.softmax(-1)
+
+
+@right
+class LossAlone(Plain):
+    """Given labels, it shifts them and returns nothing but the loss."""
+
+    def forward(self, x, y=None):
+        logits = self.run(x)[0]
+        return logits if y is None else self.loss(logits[:, :-1], y[:, 1:])
