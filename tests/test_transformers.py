@@ -37,7 +37,7 @@ def test_two_configs_are_compared_on_the_same_weights(tmp_path):
         tmp_path / "port", "llama", rope_parameters={"rope_type": "default", "rope_theta": 500_000.0}
     )
     assert check_clause(load(original), "decoder.against", against=original, effort="quick").status == "pass"
-    assert "layers.0.self_attn" in check_clause(load(port), "decoder.against", against=original).diagnosis
+    assert "rotary_emb" in check_clause(load(port), "decoder.against", against=original).diagnosis
 
 
 def test_real_weights_are_loaded_and_left_alone(tmp_path):
