@@ -1,97 +1,81 @@
-"""The multi-head laws pass right modules, fail wrong ones, and leave unknown ones undecided."""
+"""What the gallery does not show: binding, diagnoses, dtypes and unknown architectures."""
 
 import copy
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from attnspec import AuditError, audit
 from attnspec.core.options import DTYPES
 from attnspec.impl.multihead import FusedMultiHeadAttention as Fused
-
-
-def statuses(module, **options):
-    return {check.clause: check.status for check in audit(module, **options).checks}
-
-
-class Unlabelled(nn.Module):
-    """Always causal, with biases, its matrices in an odd order and no head count to read."""
-
-    def __init__(self):
-        super().__init__()
-        self.a, self.b = nn.Linear(12, 36), nn.Linear(12, 12)
-
-    def forward(self, x):
-        v, q, k = self.a(x).unflatten(-1, (3, 2, 6)).permute(2, 0, 3, 1, 4)
-        return self.b(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-
-
-def projecting(change):
-    class Changed(Fused):
-        def project(self, x):
-            return change(*super().project(x))
-
-    return Changed(4, 2)
-
-
-class ReversedHeads(Fused):
-    def merge_heads(self, x):
-        return super().merge_heads(x.flip(1))
-
-
-class MergedWithoutTranspose(Fused):
-    def merge_heads(self, x):
-        return x.reshape(len(x), x.size(2), -1)
-
-
-class IgnoredFlag(Fused):
-    def forward(self, x, causal=False):
-        return super().forward(x)
-
-
-FAULTS = [
-    ("mha.output", lambda: projecting(lambda q, k, v: (q * 1.02, k, v))),
-    ("mha.output", lambda: IgnoredFlag(4, 2)),
-    ("mha.fusion", lambda: projecting(lambda q, k, v: (q, k.roll(1, -1), v))),
-    ("mha.head_order", lambda: ReversedHeads(4, 2)),
-    ("mha.head_independence", lambda: projecting(lambda q, k, v: (q, k[..., :2].repeat(1, 1, 2), v))),
-    ("mha.equivariance", lambda: MergedWithoutTranspose(4, 2)),
-    ("mha.traces", lambda: projecting(lambda q, k, v: (q / 2**0.5, k, v))),
-]
-
-
-@pytest.mark.parametrize(("clause", "build"), FAULTS)
-def test_each_clause_fails_on_a_module_that_breaks_it(clause, build):
-    assert statuses(build(), effort="quick")[clause] == "fail"
+from gallery.mha import correct, mutants
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_right_module_passes_every_clause_in_its_own_dtype(dtype):
-    checks = audit(Fused(4, 2).to(getattr(torch, dtype))).checks
-    assert {(check.status, *check.worst_ratio) for check in checks} == {("pass", dtype)}
+def test_a_right_module_passes_the_oracle_in_its_own_dtype(dtype):
+    report = audit(Fused(4, 2).to(getattr(torch, dtype)), effort="quick")
+    assert report.verdict == "conforms"
+    for clause in ("mha.output", "mha.gradients", "mha.fusion", "mha.traces"):
+        assert (report[clause].status, *report[clause].worst_ratio) == ("pass", dtype)
 
 
-def test_weights_are_placed_by_behaviour_and_the_original_is_untouched():
-    module = Unlabelled()
+@pytest.mark.parametrize(
+    ("module", "found"),
+    [
+        (correct.handout, "2 heads; q in fused.weight, k in fused.weight from element 64"),
+        (correct.torch_module, "4 heads; q in in_proj_weight, k in in_proj_weight from element 1024"),
+        (correct.per_head, "3 heads; q in a.weight from element 48, k in a.weight from element 96"),
+        (correct.transposed, "2 heads; q in w_in, k in w_in from element 16"),
+        (correct.partial_rotary, "4 heads on 2 KV heads, rotary on 4 channels, neighbours, base 500"),
+        (correct.alibi, "4 heads, ALiBi"),
+        (correct.normed, "4 heads, QK RMSNorm"),
+        (correct.block, "the oracle judges its part attention alone"),
+    ],
+)
+def test_weights_are_placed_with_no_options_and_the_original_is_untouched(module, found):
     before = copy.deepcopy(module.state_dict())
-    report = audit(module, dtypes=DTYPES)
-    assert (report.verdict, report.conventions["causality"]) == ("conforms", "always")
-    assert report.notes[0].startswith("2 heads; q at a.weight[12:], k at a.weight[24:], v at a.weight[0:]")
+    report = audit(module, effort="quick")
+    assert report.notes[0].startswith(found)
+    assert report["mha.output"].status == "pass"
     assert module.training
     assert all(weight.equal(before[name]) for name, weight in module.state_dict().items())
 
 
-def with_positions(q, k, v):
-    return q, k * torch.arange(k.size(1))[:, None].cos(), v
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [
+        (mutants.model_width, "√(model width)"),
+        (mutants.merged_flat, "no transpose"),
+        (mutants.late_edge, "off by one"),
+        (mutants.keys_unturned, "Only one of q and k"),
+    ],
+)
+def test_a_named_fault_is_diagnosed(module, words):
+    assert words in audit(module, effort="quick")["mha.output"].diagnosis
 
 
-@pytest.mark.parametrize("build", [lambda: nn.Linear(4, 4), lambda: projecting(with_positions)])
-def test_a_module_whose_weights_cannot_be_placed_is_inconclusive(build):
-    assert set(statuses(build()).values()) == {"inconclusive"}
+def test_the_encoder_layers_fast_path_misreads_a_float_mask():
+    (failure,) = audit(mutants.torch_encoder_layer).failures
+    assert (failure.clause, failure.counterexample["case"]["mask"]) == ("mha.paths", "bias")
 
 
-def test_a_head_count_must_divide_the_width():
-    with pytest.raises(AuditError, match="does not divide"):
-        audit(Fused(4, 2), settings={"heads": 3})
+def test_an_unknown_architecture_conforms_on_the_laws_alone():
+    unknown = mutants.changed(correct.separate, position=lambda _, q, k, v: (q.tanh(), k, v))
+    report = audit(unknown, effort="quick")
+    assert (report.verdict, report["mha.output"].status) == ("conforms", "inconclusive")
+
+
+def test_a_block_owes_the_causality_of_its_attention():
+    causal = mutants.changed(correct.separate, rule=lambda _, ahead, causal: ahead <= 0)
+    always = mutants.changed(causal, forward=lambda m, x: correct.Steps.forward(m, x))
+    assert audit(nn.Sequential(always, mutants.OverTime()), effort="quick")["mha.causality"].status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"heads": 3}, "does not divide"), ({"scale": "big"}, "positive number"), ({"width": 5}, "width 5")],
+)
+def test_a_bad_setting_is_named(settings, words):
+    with pytest.raises(AuditError, match=words):
+        audit(Fused(4, 2), settings=settings)

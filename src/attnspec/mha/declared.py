@@ -20,15 +20,17 @@ NAMES = {
 
 
 def declarations(module: nn.Module, what: str) -> Iterator[Any]:
-    """Positive numbers, or True for a switch; the outermost first."""
-    holders = [vars(part) for part in module.modules()]
+    """Positive numbers, or the state of a switch; the outermost first."""
+    holders: list[Any] = [vars(part) for part in module.modules()]
     if what == "rotary_base":
         config = getattr(module, "config", None)
         holders += [getattr(config, "__dict__", {}), getattr(config, "rope_parameters", None) or {}]
     types = {"causal": (bool,), "heads": (int,), "window": (int,), "rotary_width": (int,)}
     for holder in holders:
         for name in NAMES[what].split():
-            if type(value := holder.get(name)) in types.get(what, (int, float)) and value > 0:
+            if type(value := holder.get(name)) in types.get(what, (int, float)) and (
+                value > 0 or value is False
+            ):
                 yield value
 
 

@@ -56,6 +56,12 @@ class Guess:
         return None if heads is None else project(merged(heads), weights, "o")
 
 
+def readings(scale: float, width: int) -> tuple[float, ...]:
+    """A declared scale may be a factor or a divisor. The usual one may also be shared by q and k."""
+    usual = any(math.isclose(scale, width**power, rel_tol=1e-6) for power in (-0.5, 0.5, -0.25, 0.25))
+    return (width**-0.5,) if usual else (scale, 1 / scale)
+
+
 class Search:
     def __init__(self, subject: MultiHead, case: MhaCase) -> None:
         self.subject, self.case = subject, case
@@ -119,7 +125,12 @@ class Search:
                         if key not in found:
                             found.add(key)
                             design = Design(heads=heads, kv_heads=kv_heads, grouping=grouping, **common)
-                            yield stack.places(chosen, widths), replace(design, scale=self.said["scale"])
+                            yield stack.places(chosen, widths), self.scaled(design, shares["q"] // heads)
+
+    def scaled(self, design: Design, width: int) -> Design:
+        scale = self.said["scale"]
+        as_given = not scale or "scale" in self.subject.options.settings
+        return replace(design, scale=scale if as_given else readings(scale, width)[0])
 
     def misfit(self, guess: Guess, qkv: Weights, weights: Weights) -> float:
         output = guess.output(self.scene, qkv, weights)
@@ -151,8 +162,7 @@ class Search:
         module = self.subject.module
         yield replace(design, alibi=not design.alibi)
         if (scale := self.said["scale"]) and "scale" not in self.subject.options.settings:
-            # It may be a factor or a divisor, of the scores or of both q and k.
-            yield from (replace(design, scale=scale**power) for power in (1, -1, 2))
+            yield from (replace(design, scale=reading) for reading in readings(scale, width))
         epsilons = dict.fromkeys([*declarations(module, "eps"), *USUAL_EPSILONS])
         norms = [Norm(*choice) for choice in product((False, True), (False, True), epsilons)]
         yield from (replace(design, norm=norm) for norm in (None, *norms))

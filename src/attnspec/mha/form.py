@@ -62,7 +62,7 @@ def find_widths(subject: MultiHead, anchor: MhaCase) -> MhaCase:
             reasons.append(alone)
     raise AuditError(
         f"Called on tokens of width {widths[0]}, the module {reasons[0]}. "
-        "Give its width with --set width=N, or wrap it in a module that is called as docs/modules.md describes."
+        "Give its width with --set width=N, or wrap it as docs/modules.md describes."
     )
 
 
@@ -102,6 +102,10 @@ def find_context(subject: MultiHead, case: MhaCase) -> MhaCase:
     limits, conventions = subject.limits, subject.conventions
     if limits.allow("context", "self") and (reason := refusal(subject, case.but(context=7))):
         limits.refuse("context", because=reason)
+    if subject.caller.like_transformers and limits.allow("context", "self"):
+        crossing, everywhere = case.but(context=7), torch.tensor(True)
+        if not moved(subject, crossing, subject.scene(crossing), everywhere, of_sources=True).any():
+            limits.refuse("context", because="it was not configured for cross-attention")
     if not limits.allow("context"):
         return case
     case = case.but(context=None)

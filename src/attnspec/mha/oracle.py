@@ -160,7 +160,7 @@ def projected(x: Bounded, weights: Weights, role: str, p: Precision) -> Bounded:
         return x
     size = weights[role].double().abs()
     terms = (size > 0).sum(0) + 1  # adding a zero is exact
-    absolute = (x.value.abs() + x.bound) @ size + abs(weights.get(f"{role} bias", 0))
+    absolute = (x.value.abs() + x.bound) @ size + weights.get(f"{role} bias", torch.zeros(())).abs()
     rounding = (2 * p.u + terms.double() * p.u_sum) * absolute + p.tiny + len(size) * p.tiny_sum
     return Bounded(project(x.value, weights, role), x.bound @ size + rounding)
 

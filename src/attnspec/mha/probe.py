@@ -37,6 +37,9 @@ def bind(thing: Any, options: Options) -> MultiHead:
     where = ""
     if subject.formula is None:
         where, subject.formula = attention_inside(subject)
+    if (formula := subject.formula) and hides_its_rule(subject, formula.subject):
+        subject = bound(thing, options, causality=("always", "the attention inside it"))
+        subject.formula = formula
     if subject.formula:
         subject.notes.append(where + described(subject.formula))
     caller = subject.caller
@@ -45,9 +48,17 @@ def bind(thing: Any, options: Options) -> MultiHead:
     return subject
 
 
-def bound(thing: Any, options: Options) -> MultiHead:
+def hides_its_rule(block: MultiHead, attention: MultiHead) -> bool:
+    """A block whose only attention is causal owes causality, whatever its other parts let through."""
+    rules = (block.conventions["causality"], attention.conventions["causality"])
+    return (
+        rules == ("never", "always") and block.layers == 1 and "causality" not in block.conventions.pinned_by
+    )
+
+
+def bound(thing: Any, options: Options, **pins: tuple[str, str]) -> MultiHead:
     subject = MultiHead(thing, options)
-    pin_conventions(subject)
+    pin_conventions(subject, pins)
     # 16 bits are too coarse to tell architectures apart.
     own = next(iter(subject.copies))
     anchor = MhaCase(dtype="float64" if own == "float64" else "float32")
@@ -73,9 +84,8 @@ def bound(thing: Any, options: Options) -> MultiHead:
     return subject
 
 
-def pin_conventions(subject: MultiHead) -> None:
+def pin_conventions(subject: MultiHead, pins: dict[str, tuple[str, str]]) -> None:
     caller, conventions = subject.caller, subject.conventions
-    pins = {}
     if isinstance(batch_first := getattr(subject.module, "batch_first", None), bool):
         pins["layout"] = ("batch_first" if batch_first else "sequence_first", "its own attribute")
     if {"key_padding_mask", "need_weights", "attn_mask"} <= caller.defaults.keys():

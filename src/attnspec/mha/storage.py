@@ -1,6 +1,6 @@
 """Where a module may keep its projections. A place is a tensor of indices into all its parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations, product
 
@@ -12,7 +12,7 @@ from attnspec.mha.oracle import Weights
 Places = dict[str, Tensor]  # with the keys and shapes of `Weights`
 ABSENT = -1  # indexes a spare zero after the last parameter
 # Ways to read a parameter as (outputs, inputs): as nn.Linear, as GPT-2 or (H, E, D), and as einsum weights.
-READINGS = (
+READINGS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda p: p.flatten(1),
     lambda p: p.mT.flatten(0, -2),
     lambda p: p.flatten(0, -2),
@@ -29,7 +29,7 @@ def write(module: nn.Module, values: Tensor) -> None:
     parameters = list(module.parameters())
     with torch.no_grad():
         for parameter, part in zip(
-            parameters, values[:-1].split([p.numel() for p in parameters]), strict=True
+            parameters, values[:-1].split_with_sizes([p.numel() for p in parameters]), strict=True
         ):
             parameter.copy_(part.view_as(parameter))
 
@@ -108,7 +108,11 @@ def arrangements(sizes: Mapping[str, int], kv_heads: int) -> Iterator[dict[str, 
         if any(size % groups for size in sizes.values()) or (apart and groups == 1):
             continue
         start = sizes[order[0]] * apart  # the first may be a block of its own
-        parts = rows[start:].view(groups, -1).split([sizes[role] // groups for role in order[apart:]], 1)
+        parts = (
+            rows[start:]
+            .view(groups, -1)
+            .split_with_sizes([sizes[role] // groups for role in order[apart:]], 1)
+        )
         yield {order[0]: rows[:start]} | {r: p.flatten() for r, p in zip(order[apart:], parts, strict=True)}
 
 

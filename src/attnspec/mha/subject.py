@@ -21,7 +21,7 @@ from attnspec.core.subject import C
 from attnspec.core.trial import subject_code
 from attnspec.mha.calls import Caller, to_batch_first
 from attnspec.mha.cases import MhaCase, Scene
-from attnspec.mha.declared import declared, layers_in, without_dropout
+from attnspec.mha.declared import declarations, declared, layers_in, without_dropout
 from attnspec.mha.oracle import Design, precision_for
 from attnspec.mha.storage import flattened, is_matrix, write
 
@@ -70,7 +70,10 @@ class MultiHead(ModuleSubject):
         self.unexplained = ""  # why there is none
         self.idle: list[str] = []  # matrices that never affect the output
         self.layers = layers_in(self.module)
-        self.window_size = self.declared("window")
+        # A window that only some layers declare does not bound what a token sees.
+        windows, attentions = (len(list(declarations(self.module, name))) for name in ("window", "heads"))
+        in_each = windows >= min(attentions, self.layers)
+        self.window_size = self.declared("window") if in_each else self.declared_size("window")
 
     def declared(self, name: str) -> Any:
         if name in ("heads", "window"):
