@@ -1,5 +1,6 @@
 """A module whose weights are placed and whose architecture is known, so that the oracle can judge it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from attnspec.attention.oracle import Forward
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Violation
+from attnspec.core.trial import trial
 from attnspec.mha.cases import MhaCase, Scene
-from attnspec.mha.faults import FAULTS
+from attnspec.mha.faults import FAULTS, Fault
 from attnspec.mha.oracle import Design, Weights, merged, multi_head, project, projections
 from attnspec.mha.storage import ABSENT, Places, indices_of, owner, read
 from attnspec.mha.subject import MultiHead, Path, within_noise
@@ -49,20 +51,32 @@ class Formula:
         return multi_head(scene, weights, self.design).only(self.subject.real(scene))
 
     def assert_agrees(self, case: MhaCase, scene: Scene, weights: Weights) -> None:
-        output, expected = self(case, scene, weights), self.expect(scene, weights)
         try:
-            assert_within(output, expected)
+            assert_within(self(case, scene, weights), self.expect(scene, weights))
         except Violation as violation:
-            cause = self.cause or self.diagnose(scene, weights, Bounded(output.double(), expected.bound))
+            with trial(case):  # keeps these calls out of the counterexample
+                cause = self.cause or self.diagnose(case, scene, weights)
             raise Violation(str(violation), **violation.evidence, diagnosis=cause) from None
 
-    def diagnose(self, scene: Scene, weights: Weights, seen: Bounded) -> str | None:
+    def diagnose(self, case: MhaCase, scene: Scene, weights: Weights) -> str | None:
+        """Several faults agree on a tiny case, so a longer one must choose among them."""
+        suspects = self.explaining(FAULTS, case, scene, weights)
+        if len(suspects) > 1:
+            longer = self.subject.adapt(case.but(length=8))
+            suspects = self.explaining(suspects, longer, self.subject.scene(longer), weights)
+        return suspects[0].diagnosis if suspects else None
+
+    def explaining(
+        self, faults: Sequence[Fault], case: MhaCase, scene: Scene, weights: Weights
+    ) -> list[Fault]:
+        seen = Bounded(self(case, scene, weights).double(), self.expect(scene, weights).bound)
         inputs = self.design.inputs(scene, projections(scene, weights))
-        for fault in FAULTS:
-            heads = fault.output(inputs, self.design.conventions)
-            if heads is not None and seen.admits(project(merged(heads), weights, "o")):
-                return fault.diagnosis
-        return None
+        outputs = ((fault, fault.output(inputs, self.design.conventions)) for fault in faults)
+        return [
+            f
+            for f, heads in outputs
+            if heads is not None and seen.admits(project(merged(heads), weights, "o"))
+        ]
 
     def gradients(self, case: MhaCase, scene: Scene, weights: Weights, upstream: Tensor) -> Weights:
         found = self.subject.gradients(case, scene, upstream, self.stored(weights), Path(grad=True))
