@@ -19,8 +19,8 @@ from attnspec.report.model import Check
 def check(law: Law, subject: Subject) -> Check:
     try:
         result = LawRun(law, subject).check()
-    except Undecided as reason:
-        return Check(clause=law.clause, status="inconclusive", detail=str(reason))
+    except Undecided as doubt:
+        return Check(clause=law.clause, status="inconclusive", detail=str(doubt))
     except Exception:
         detail = f"the law {law.name} itself raised:\n{traceback.format_exc(limit=-3)}"
         return Check(clause=law.clause, status="inconclusive", detail=detail, errored=True)
