@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.table import Table
 
 from attnspec.core.laws import discover
-from attnspec.core.options import EFFORTS, KINDS, Options
-from attnspec.run.bind import bind
+from attnspec.core.options import EFFORTS, KINDS
+from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from benchmarks.peers import RULES
 from gallery import entries
-from gallery.judge import audit_until_failure, audits_until_failure, worst_finding
+from gallery.judge import audits_until_failure, bound, worst_finding
 
 
 def entry_named(kind, name):
@@ -36,12 +36,19 @@ def by_peer(kind, peer, name):
     """Whether the peer's verdict is the known one."""
     entry = entry_named(kind, name)
     with like_a_worker():
-        return RULES[kind][peer](bind(entry.subject, Options(**entry.options))) == (entry.fault is None)
+        return RULES[kind][peer](bound(entry)) == (entry.fault is None)
 
 
-def catches_any(kind, effort, names, clause):
-    reports = (audit_until_failure(entry_named(kind, n), effort=effort, clauses=[clause]) for n in names)
-    return any(map(worst_finding, reports))
+def idle_among(kind, effort, names, clauses):
+    """Those of `clauses` that find nothing in any of these entries."""
+    idle = set(clauses)
+    for name in names:
+        if idle:
+            subject = bound(entry_named(kind, name), effort=effort)
+            with like_a_worker():
+                results = [check(law, subject) for law in discover() if law.clause in idle]
+            idle -= {result.clause for result in results if result.status in ("fail", "hazard")}
+    return idle
 
 
 def main():
@@ -52,6 +59,7 @@ def main():
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these entries instead of all")
     parser.add_argument("--faulty", action="store_true", help="leave out the right entries")
+    parser.add_argument("--clauses", action="store_true", help="also name the clauses that catch nothing")
     asked = parser.parse_args()
     chosen = [entry for entry in entries(asked.kind) if not asked.only or entry.name in asked.only]
     chosen = [entry for entry in chosen if entry.fault or not asked.faulty]
@@ -75,11 +83,13 @@ def main():
             notes += [f"seed {seed}, {what}: {', '.join(which)}" for what, which in errors.items() if which]
         for peer in () if asked.no_peers else RULES.get(asked.kind, ()):
             add_row(peer, pool.map(partial(by_peer, asked.kind, peer), names))
-        # An audit stopped at its first failure, so the other clauses still get their turn.
-        untried = sorted({law.clause for law in discover() if law.kind == asked.kind} - catching)
-        useful = pool.map(partial(catches_any, asked.kind, asked.effort, faulty), untried)
-        idle = [clause for clause, catches in zip(untried, useful, strict=True) if not catches]
-    Console().print(table, *notes, f"clauses that catch no fault: {', '.join(idle) or 'none'}", sep="\n")
+        Console().print(table, *notes, sep="\n")
+        if asked.clauses:  # an audit stopped at its first failure, so the other clauses still get their turn
+            untried = {law.clause for law in discover() if law.kind == asked.kind} - catching
+            halves = pool.map(
+                partial(idle_among, asked.kind, asked.effort, clauses=untried), [faulty[::2], faulty[1::2]]
+            )
+            print(f"clauses that catch no fault: {', '.join(sorted(set.intersection(*halves))) or 'none'}")
 
 
 if __name__ == "__main__":

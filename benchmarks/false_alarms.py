@@ -3,6 +3,7 @@
 python -m benchmarks.false_alarms [--kind attention] [--cases 1000000]
 """
 
+import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from itertools import count, repeat
@@ -43,6 +44,7 @@ def main(kind: str = "attention", cases: int = 1_000_000, jobs: int = 2) -> None
                     tally["cases"] += check.cases
                     for dtype, ratio in check.worst_ratio.items():
                         worst[dtype] = max(worst.get(dtype, (0.0, "")), (ratio, f"{name}, {check.clause}"))
+            print(f"seed {seed}: {tally['cases']:,} cases so far; worst {worst}", file=sys.stderr)
             if tally["cases"] >= cases:
                 break
     table = Table("dtype", "worst error/bound", "where")

@@ -10,10 +10,14 @@ from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 
 
+def bound(entry, **options):
+    with like_a_worker():
+        return bind(entry.subject, Options(**options, **entry.options))
+
+
 def audits_until_failure(entry, seeds, *, effort="standard", clauses=None):
     """For each seed, the report on `entry` up to its first failing law, over all clauses or those named."""
-    with like_a_worker():
-        subject = bind(entry.subject, Options(seed=seeds[0], effort=effort, **entry.options))
+    subject = bound(entry, seed=seeds[0], effort=effort)
     laws = [law for law in discover() if law.kind == subject.kind and law.clause in (clauses or [law.clause])]
     # The order of the laws changes no verdict, so the likeliest to fail go first.
     laws.sort(key=lambda law: not law.cases.pairs)
