@@ -15,91 +15,110 @@ from attnspec.core.options import Options
 from attnspec.impl.attention import attention
 from attnspec.impl.decoder import Decoder
 from attnspec.impl.multihead import FusedMultiHeadAttention
+from attnspec.impl.siglip import SigLIPLoss
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
-from attnspec.siglip import bind, resembles
+from attnspec.siglip import SiglipCase, bind, resembles
+from attnspec.siglip.bounds import Expected
+from gallery.siglip import correct, faulty
+from gallery.siglip.correct import Anonymous, logits_of, terms, total
+
+FAULTY = {
+    "siglip.loss": faulty.mean_over_pairs,
+    "siglip.swap": faulty.upper_triangle,
+    "siglip.permutation": lambda x, y, t, b: terms(logits_of(x, y, t, b))[:2, :2].sum() / len(x),
+    "siglip.label_flip": faulty.matches_twice,
+    "siglip.row_length": faulty.large_guard,
+    "siglip.tower_gradients": faulty.lengths_detached,
+    "siglip.temperature_gradient": faulty.temperature_detached,
+    "siglip.bias_gradient": faulty.bias_gradient_doubled,
+    "siglip.chunks": faulty.tail_dropped,
+    "siglip.chunk_size": faulty.mean_of_chunk_means,
+    "siglip.tiny_loss": faulty.matches_subtracted,
+    "siglip.training": faulty.StartsFromZero(),
+    "siglip.traces": faulty.bias_ignored,
+}
 
 
-def unit(rows):
-    return F.normalize(rows, dim=-1)
+def checks_of(name, loss):
+    with like_a_worker():
+        subject = bind(loss, Options())
+        return [check(law, subject) for law in discover() if law.clause == name]
 
 
-def terms(logits):
-    return -F.logsigmoid((2 * torch.eye(len(logits), dtype=logits.dtype) - 1) * logits)
-
-
-def total(logits):
-    return terms(logits).sum() / len(logits)
-
-
-def variant(*, rows=unit, scalars=lambda t, b: (t.exp(), b), reduce=total):
-    def loss(x, y, t, b):
-        t, b = scalars(t, b)
-        return reduce(t * (rows(x) @ rows(y).T) + b)
-
-    return loss
-
-
-def cross_entropy_of_unit_rows(image_features, text_features, logit_scale, logit_bias=None):
-    logits = logit_scale * image_features @ text_features.T + logit_bias
-    targets = torch.eye(len(logits), dtype=logits.dtype)
-    return {"loss": F.binary_cross_entropy_with_logits(logits, targets).float() * len(logits)}
-
-
-def guarded_and_corrected(x, y, *, temperature: float = 10.0, bias: float = -10.0):
-    x, y = (rows * (rows.square().sum(-1, keepdim=True) + 1e-12).rsqrt() for rows in (x, y))
-    logits = temperature * x @ y.T + bias
-    return (F.softplus(logits).sum() - logits.diagonal().sum()) / len(x)
-
-
-class Anonymous(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first = nn.Parameter(torch.tensor([-10.0]))
-        self.register_buffer("second", torch.tensor(10.0))
-        self.guard = 1e-8
-
-    def forward(self, left, right):
-        left, right = (rows / (rows.norm(dim=-1, keepdim=True) + self.guard) for rows in (left, right))
-        return self.second, total(self.second * (left @ right.T) + self.first)
-
-
-RIGHT = [
-    (variant(), "log", "inside"),
-    (cross_entropy_of_unit_rows, "linear", "caller"),
-    (guarded_and_corrected, "linear", "inside"),
-    (Anonymous(), "linear", "inside"),
-]
-FAULTY = [
-    ("siglip.loss", variant(reduce=lambda logits: terms(logits).mean())),
-    ("siglip.loss", variant(scalars=lambda t, b: (t.exp(), -b))),
-    ("siglip.loss", variant(reduce=lambda logits: total(logits.clamp(-80, 80)))),
-    ("siglip.swap", variant(reduce=lambda logits: terms(logits).triu().sum() / len(logits))),
-    ("siglip.permutation", variant(reduce=lambda logits: terms(logits)[:2, :2].sum() / len(logits))),
-    ("siglip.label_flip", variant(reduce=lambda logits: total(logits) + terms(logits).diagonal().mean())),
-    ("siglip.row_length", variant(rows=lambda rows: F.normalize(rows, dim=-1, eps=0.1))),
-    ("siglip.tower_gradients", variant(rows=lambda rows: rows / rows.norm(dim=-1, keepdim=True).detach())),
-    ("siglip.temperature_gradient", variant(scalars=lambda t, b: (t.detach().exp(), b))),
-    ("siglip.bias_gradient", variant(scalars=lambda t, b: (t.exp(), 2 * b - b.detach()))),
-    ("siglip.traces", variant(scalars=lambda t, b: (t.exp(), 0 * b))),
-]
-
-
-@pytest.mark.parametrize(("loss", "temperature", "normalisation"), RIGHT)
-def test_a_right_loss_conforms_under_its_own_conventions(loss, temperature, normalisation):
-    found = attnspec.assert_conforms(loss).conventions
+@pytest.mark.parametrize(
+    ("loss", "temperature", "normalisation"),
+    [
+        (correct.dense, "log", "inside"),
+        (correct.cross_entropy_of_unit_rows, "linear", "caller"),
+        (correct.guarded_and_corrected, "linear", "inside"),
+        (Anonymous(), "linear", "inside"),
+    ],
+)
+def test_conventions_are_detected(loss, temperature, normalisation):
+    found = bind(loss, Options()).conventions
     assert (found["temperature"], found["normalisation"]) == (temperature, normalisation)
 
 
-@pytest.mark.parametrize(("clause", "loss"), FAULTY)
-def test_a_clause_fails_on_a_loss_that_breaks_it(clause, loss):
-    with like_a_worker():
-        subject = bind(loss, Options())
-        assert [check(law, subject).status for law in discover() if law.clause == clause] == ["fail"]
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_clause_objects_to_a_loss_that_breaks_it(name):
+    status = "fail" if clauses()[name].level == "MUST" else "hazard"
+    assert [result.status for result in checks_of(name, FAULTY[name])] == [status]
 
 
-def test_every_clause_has_a_loss_that_breaks_it():
-    assert {clause for clause, _ in FAULTY} == {name for name in clauses() if name.startswith("siglip.")}
+def test_every_clause_for_one_process_has_a_loss_that_breaks_it():
+    assert set(FAULTY) == {
+        law.clause for law in discover() if law.kind == "siglip" and "rank" not in law.name
+    }
+
+
+def test_a_collapsing_start_gets_the_papers_as_its_remedy():
+    (result,) = checks_of("siglip.training", faulty.StartsFromZero())
+    assert "b = -10" in result.diagnosis
+
+
+def test_the_oracles_block_size_changes_neither_values_nor_bounds():
+    loss = bind(correct.dense, Options())
+    batch = loss.batch(SiglipCase(n=17, width=5, rows="matched", t=3.0, bias=-1.0))
+    both = (Expected(batch, loss.conventions, block) for block in (17, 5))
+    whole, cut = ({"loss": expected.loss, **expected.gradients()} for expected in both)
+    for name in whole:
+        torch.testing.assert_close(vars(cut[name]), vars(whole[name]), rtol=1e-10, atol=0)
+
+
+def test_the_chunked_form_holds_one_block_in_both_passes():
+    sizes = []
+    x, y = (torch.randn(50, 2, requires_grad=True) for _ in range(2))
+    loss = SigLIPLoss(chunk_size=16)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        value = loss(x, y)
+        assert max(sizes) == x.numel()  # no block outlives the forward pass
+        value.backward()
+    assert max(sizes) == 16**2
+
+
+def test_a_chunk_size_may_be_a_required_argument():
+    def loss(x, y, t, b, chunk_size):
+        return correct.in_strips(x, y, t, b, chunk_size)
+
+    assert resembles(loss)
+    assert [result.status for result in checks_of("siglip.chunk_size", loss)] == ["pass"]
+
+
+def test_a_loss_that_works_pair_by_pair_is_spared_large_batches():
+    def loss(x, y, t, b):
+        return sum(row[j] for row in terms(logits_of(x, y, t, b)) for j in range(len(y))) / len(x)
+
+    assert bind(loss, Options()).limits.most_work < 64**2 < bind(correct.dense, Options()).limits.most_work
+
+
+def test_the_loss_inside_a_transformers_model_conforms():
+    transformers = pytest.importorskip("transformers")
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.SiglipModel(transformers.SiglipConfig(text_config=tower, vision_config=tower))
+    report = attnspec.assert_conforms(model)
+    assert (report.kind, report.conventions["temperature"]) == ("siglip", "log")
+    assert isinstance(model.text_model, transformers.SiglipTextModel)
 
 
 def test_the_module_that_was_handed_over_keeps_its_scalars():
@@ -118,7 +137,7 @@ def test_other_kinds_are_not_claimed():
     [
         (lambda image, text: total(image @ text.T), "Cannot find the loss's temperature"),
         (lambda x, y, t, b: math.sqrt(-1), "takes no batch"),
-        (variant(reduce=terms), "not a loss"),
+        (lambda x, y, t, b: terms(logits_of(x, y, t, b)), "not a loss"),
     ],
 )
 def test_a_target_that_cannot_be_audited_says_why(loss, message):

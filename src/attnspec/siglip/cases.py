@@ -9,7 +9,7 @@ from torch import Tensor
 from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
 
-SIZES = (1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 65, 130, 257)
+SIZES = (1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 65, 128, 130, 257, 512, 513, 1024, 1025)
 WIDTHS = (1, 2, 3, 8, 16, 64, 129)
 SCALARS = ("temperature", "bias")
 
@@ -41,6 +41,8 @@ class SiglipCase(Case):
     float32_scalars: bool = False  # beside half-precision rows, as in mixed-precision training
     grad: str = ""  # "towers", "temperature", "bias" or "all"
     upstream: float = 1.0
+    chunk: int | None = None  # for a subject with a chunk option; None leaves its own
+    trains: bool = False  # from the scalars that the subject came with
 
     @property
     def scalar_dtype(self) -> torch.dtype:
@@ -51,6 +53,8 @@ class SiglipCase(Case):
         table = [
             (self.scalar_dtype != self.torch_dtype, "float32_scalars", "float32_scalars"),
             (self.lengths == "stretched", "normalises", "lengths"),
+            (self.chunk, "chunk_size", "chunk"),
+            (self.trains, "own_scalars", "trains"),
             (self.grad, "backward", "grad"),
             *((self.grad == name, f"{name}_backward", "grad") for name in SCALARS),
         ]

@@ -1,4 +1,4 @@
-"""The loss and its gradients in float64, with the derivatives written out by hand."""
+"""The loss and its gradients in float64, one block of pairs at a time, with the derivatives written out."""
 
 from collections.abc import Mapping
 
@@ -28,14 +28,18 @@ class Tower:
 
 
 class Exact:
-    def __init__(self, batch: Batch, conventions: Mapping[str, str]) -> None:
+    """The pairs of some `rows` of x with some `columns` of y. Every result is a sum over such blocks."""
+
+    def __init__(self, batch: Batch, conventions: Mapping[str, str], rows: slice, columns: slice) -> None:
         inside, logarithmic = conventions["normalisation"] == "inside", conventions["temperature"] == "log"
-        self.x, self.y = Tower(batch.x, inside), Tower(batch.y, inside)
+        self.rows, self.columns = rows, columns
+        self.x, self.y = Tower(batch.x[rows], inside), Tower(batch.y[columns], inside)
         self.n, self.width = batch.x.shape
         temperature, self.bias = as_float64(batch.temperature), as_float64(batch.bias)
         self.t = temperature.exp() if logarithmic else temperature
         self.t_slope = self.t if logarithmic else torch.ones_like(self.t)
-        self.matches = torch.eye(self.n, dtype=torch.float64)
+        index = torch.arange(self.n)
+        self.matches = (index[rows, None] == index[columns]).double()
         self.labels = 2 * self.matches - 1
         self.cosines = self.x.unit @ self.y.unit.T
         self.logits = self.t * self.cosines + self.bias
@@ -44,10 +48,11 @@ class Exact:
         self.loss = self.terms.sum() / self.n
 
     def gradients(self) -> dict[str, Tensor]:
+        """Those of the towers are with respect to the unit rows."""
         d_logits = -self.labels * self.wrongness.sigmoid() / self.n
         return {
-            "x": self.x.pull_back(self.t * d_logits @ self.y.unit),
-            "y": self.y.pull_back(self.t * d_logits.T @ self.x.unit),
+            "x": self.t * (d_logits @ self.y.unit),
+            "y": self.t * (d_logits.T @ self.x.unit),
             "temperature": self.t_slope * (d_logits * self.cosines).sum(),
             "bias": d_logits.sum(),
         }

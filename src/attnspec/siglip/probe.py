@@ -4,23 +4,31 @@ import math
 from itertools import product
 from typing import Any
 
+import torch
+
 from attnspec.core.errors import AuditError, Discard, Rejected, Violation
 from attnspec.core.modules import evaluating_copy
 from attnspec.core.options import DTYPES, Options
 from attnspec.core.trial import trial
 from attnspec.siglip.cases import SCALARS, SIZES, WIDTHS, SiglipCase
+from attnspec.siglip.ranks import RankedLoss
+from attnspec.siglip.ranks_seats import seated, takes_a_seat
 from attnspec.siglip.signature import Slot, placements
 from attnspec.siglip.subject import Loss
+from attnspec.siglip.towers import WithoutTowers, has_towers
 
 ANCHOR = SiglipCase(n=8, width=16, rows="matched", t=3.0, bias=-1.0)
+PAIR_BY_PAIR_WORK = ANCHOR.but(n=33, width=64).work()
 
 
 def bind(function: Any, options: Options) -> Loss:
-    original = evaluating_copy(function, options.device)
-    loss = Loss(original, options)
-    candidates = placements(original)
+    original = evaluating_copy(WithoutTowers(function) if has_towers(function) else function, options.device)
+    original = seated(original, rank=0, size=1)
+    loss = RankedLoss(original, options)
+    candidates = [slots for slots in placements(original) if not takes_a_seat(slots.values())]
     anchor, candidates = find_anchor(loss, original, candidates)
     detect_reading(loss, original, candidates, anchor)
+    learn_start(loss, original)
     learn_limits(loss, anchor)
     if loss.limits.allow("float64"):
         # Long rows make the allowance for a guarded length negligible.
@@ -103,10 +111,39 @@ def misfit(loss: Loss, case: SiglipCase) -> float:
     return float((result.loss / expected.loss.value).log().abs().nan_to_num(math.inf)) + math.ulp(0)
 
 
+def learn_start(loss: Loss, original: Any) -> None:
+    if all(slot.owned for slot in loss.slots.values()):
+        with torch.no_grad():
+            loss.start = {role: float(getattr(*slot.holder(original))) for role, slot in loss.slots.items()}
+    else:
+        loss.limits.refuse("own_scalars", because="its caller owns the temperature or the bias")
+
+
+def graph_size(loss: Loss, case: SiglipCase) -> int:
+    """The operations that autograd records: a measure of cost that is the same on every machine."""
+    try:
+        with trial(case):
+            pending: list[Any] = [loss(loss.batch(case), loss.learnable).raw.grad_fn]
+    except (Rejected, Violation):
+        return 0
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return len(seen)
+
+
 def learn_limits(loss: Loss, anchor: SiglipCase) -> None:
+    if graph_size(loss, anchor.but(n=32)) > 2 * 32**2:
+        loss.limits.most_work = PAIR_BY_PAIR_WORK
+        loss.notes.append("It works pair by pair, so only small batches were tried.")
+    if loss.chunk_slot is None:
+        loss.limits.refuse("chunk_size", because="it has no such option")
     for name, ladder in {"n": SIZES, "width": WIDTHS}.items():
-        taken = {size for size in ladder if loss.refusal(anchor.but(**{name: size})) is None}
-        if len(taken) < len(ladder):
+        sizes = [size for size in ladder if anchor.but(**{name: size}).work() <= loss.limits.most_work]
+        taken = {size for size in sizes if loss.refusal(anchor.but(**{name: size})) is None}
+        if len(taken) < len(sizes):
             loss.limits.sizes[name] = sorted({getattr(anchor, name), *taken})
     if loss.conventions["normalisation"] == "caller":
         loss.limits.refuse("normalises", because="it leaves that to its caller")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from attnspec.core.errors import AuditError
 from attnspec.core.signatures import REQUIRED, assign_roles, parameters_of, signature_of
+from attnspec.siglip.towers import has_towers
 
 VOCABULARY = {
     "temperature": "temperature temp tau t t_prime tprime log_t logt log_temp log_temperature log_tau "
@@ -16,6 +17,7 @@ VOCABULARY = {
     "bias": "bias b logit_bias",
 }
 TOWER = re.compile(r"(z_?)?(img|image|txt|text|vision)", re.IGNORECASE)
+CHUNK = re.compile(r"(chunk|block|tile)(_?size)?|((num|n)_)?chunks", re.IGNORECASE)
 QUERY = re.compile(r"(x?q|quer(y|ies))(_|$)", re.IGNORECASE)
 
 
@@ -35,8 +37,10 @@ class Slot:
 
 def resembles(thing: Any) -> bool:
     """Two towers, then nothing but scalars. Attention has a third tensor, and layers have matrices."""
+    if has_towers(thing):
+        return True
     parameters = parameters_of(thing)
-    towers, rest = list(parameters)[:2], dict(list(parameters.items())[2:])
+    towers, rest = list(parameters)[:2], after_towers(thing)
     layered = isinstance(thing, nn.Module) and any(weight.numel() > 1 for weight in thing.parameters())
     if len(towers) < 2 or layered or QUERY.match(towers[0]):
         return False
@@ -48,6 +52,22 @@ def resembles(thing: Any) -> bool:
     return parameters[towers[1]] is REQUIRED and len(named) + len(owned_slots(thing)) >= 2
 
 
+def after_towers(function: Any) -> dict[str, Any]:
+    """The arguments that might be the temperature or the bias, with their defaults."""
+    rest = list(parameters_of(function).items())[2:]
+    return {name: default for name, default in rest if not CHUNK.fullmatch(name)}
+
+
+def chunk_slot(function: Any) -> Slot | None:
+    """The argument, or else the attribute, that says how the batch is cut."""
+    own = vars(function) if isinstance(function, nn.Module) else {}
+    for owned, values in enumerate((parameters_of(function), own)):
+        for name, value in values.items():
+            if CHUNK.fullmatch(name) and (type(value) is int or value is None or value is REQUIRED):
+                return Slot(name, bool(owned), number=True, learnable=False)
+    return None
+
+
 def owned_slots(thing: Any) -> list[Slot]:
     """Parameters first, then buffers, then plain attributes."""
     if not isinstance(thing, nn.Module):
@@ -56,6 +76,7 @@ def owned_slots(thing: Any) -> list[Slot]:
         (f"{path}.{name}".lstrip("."), value)
         for path, module in thing.named_modules()
         for name, value in vars(module).items()
+        if not CHUNK.fullmatch(name)
     ]
     return [
         Slot(name, True, not isinstance(value, Tensor), getattr(value, "requires_grad", False))
@@ -73,7 +94,7 @@ def argument_slot(function: Any, name: str) -> Slot:
 
 def placements(function: Any) -> list[dict[str, Slot]]:
     """Every way to hand over the two scalars that the signature leaves open."""
-    rest = dict(list(parameters_of(function).items())[2:])
+    rest = after_towers(function)
     named = {role: argument_slot(function, name) for role, name in assign_roles(rest, VOCABULARY).items()}
     unnamed = [name for name in rest if name not in {slot.name for slot in named.values()}]
     free = [*owned_slots(function), *(argument_slot(function, name) for name in unnamed)]

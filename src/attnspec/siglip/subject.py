@@ -1,7 +1,8 @@
 """A SigLIP loss as the laws see it: a batch in, the loss and its gradients back."""
 
+import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,30 +13,41 @@ from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import Misshapen, Rejected, assume
 from attnspec.core.options import Options
-from attnspec.core.signatures import signature_of
+from attnspec.core.signatures import REQUIRED, parameters_of, signature_of
 from attnspec.core.subject import Subject
 from attnspec.core.trial import subject_code
 from attnspec.siglip.bounds import Expected
 from attnspec.siglip.cases import SCALARS, Batch, SiglipCase
 from attnspec.siglip.oracle import Tower
-from attnspec.siglip.signature import Slot
+from attnspec.siglip.signature import Slot, chunk_slot
 
 CHOICES = {
     "temperature": ("log", "linear"),
     "normalisation": ("inside", "caller"),
     "float64_arithmetic": ("float64", "float32"),
 }
+CHUNK_IF_REQUIRED = 4
 
 
 class Loss(Subject):
     kind: ClassVar[str] = "siglip"
     choices = CHOICES
-    features = ("normalises", "backward", "temperature_backward", "bias_backward", "float32_scalars")
+    features = (
+        "normalises",
+        "backward",
+        "temperature_backward",
+        "bias_backward",
+        "float32_scalars",
+        "chunk_size",
+        "own_scalars",
+    )
 
     def __init__(self, function: Any, options: Options) -> None:
         super().__init__(options)
         self.function = function  # a module is our own copy, so calls may overwrite its scalars
         self.slots: dict[str, Slot] = {}
+        self.chunk_slot = chunk_slot(function) if callable(function) else None
+        self.start: dict[str, float] = {}  # the scalars that a module came with
         self.position = 0  # of the loss, among the one-element tensors returned
 
     def batch(self, case: SiglipCase, towers: tuple[Tensor, Tensor] | None = None) -> Batch:
@@ -64,7 +76,11 @@ class Loss(Subject):
     def learnable(self) -> list[str]:
         return ["x", "y", *(name for name in SCALARS if self.slots[name].learnable)]
 
-    def __call__(self, batch: Batch, wrt: Collection[str] = ()) -> "Result":
+    @property
+    def finest_dtype(self) -> str:
+        return next(filter(self.limits.allow, ("float64", "float32", "float16", "bfloat16")))
+
+    def __call__(self, batch: Batch, wrt: Collection[str] = (), chunk: int | None = None) -> "Result":
         given = {name: value.to(self.options.device, copy=True) for name, value in vars(batch).items()}
         for role, slot in self.slots.items():
             given[role] = self.placed(slot, given[role])
@@ -72,14 +88,30 @@ class Loss(Subject):
         live = {name: given[name].requires_grad_() for name in self.learnable if wrt}
         leaves = {name: live[name] for name in wrt}
         by_name = {slot.name: given[role] for role, slot in self.slots.items() if not slot.owned}
-        with subject_code(vars(batch)), torch.set_grad_enabled(bool(wrt)):
-            result = self.call(given["x"], given["y"], by_name)
+        with self.chunked(chunk) as option, subject_code(vars(batch)), torch.set_grad_enabled(bool(wrt)):
+            result = self.call(given["x"], given["y"], by_name | option)
         tensors = tensors_in(result)
         scalars = [tensor for tensor in tensors if tensor.numel() == 1]
         if len(scalars) <= self.position:
             found = f"shape {list(tensors[0].shape)}" if tensors else f"a {type(result).__name__}"
             raise Misshapen(f"it returned {found}; expected a tensor of one element")
         return Result(Returned(scalars, leaves), self.position)
+
+    @contextlib.contextmanager
+    def chunked(self, chunk: int | None) -> Iterator[dict[str, int]]:
+        """Set the chunk option for one call, and yield the arguments that this takes."""
+        slot = self.chunk_slot
+        if slot and not slot.owned and (chunk or parameters_of(self.function)[slot.name] is REQUIRED):
+            yield {slot.name: chunk or CHUNK_IF_REQUIRED}
+        elif slot and chunk:
+            own = getattr(self.function, slot.name)
+            setattr(self.function, slot.name, chunk)
+            try:
+                yield {}
+            finally:
+                setattr(self.function, slot.name, own)
+        else:
+            yield {}
 
     def call(self, x: Tensor, y: Tensor, by_name: dict[str, Any]) -> Any:
         parameters = signature_of(self.function).parameters
@@ -108,7 +140,7 @@ class Loss(Subject):
         return getattr(holder, attribute)
 
     def exercise(self, case: SiglipCase) -> None:
-        result = self(self.batch(case), self.wrt(case))
+        result = self(self.batch(case), self.wrt(case), case.chunk)
         if case.grad:
             if not result.raw.requires_grad:
                 raise Rejected("its loss is not differentiable")
