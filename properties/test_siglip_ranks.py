@@ -1,0 +1,11 @@
+"""Ranks that each hold a share of the batch train as one process does on all of it."""
+
+from attnspec import law
+from attnspec.siglip.ranks import rank_cases
+from attnspec.siglip.ranks_faults import assert_like_one_process
+
+
+@law("siglip.rank_loss", rank_cases(needs="ranks", draws=20))
+@law("siglip.rank_gradients", rank_cases(needs="ranks backward", grad="all", upstream=[1.0, -0.75], draws=20))
+def test_the_ranks_agree_with_one_process_on_the_joined_batch(loss, case):
+    assert_like_one_process(loss, case)
