@@ -80,7 +80,7 @@ class RankedLoss(Loss):
                     raise
 
         def alone(work: Callable[[], Any]) -> Any:
-            with member(dist.HashStore(), 0, 1, self.options.timeout):
+            with member(dist.HashStore(), 0, 1, self.options.timeout):  # type: ignore[attr-defined]
                 return work()
 
         result, self.needs_group = alone(call), True
@@ -105,7 +105,7 @@ class RankedLoss(Loss):
             pass  # only recorded: the subject runs elsewhere
         if self.group is None or not self.group.stop.alive:
             self.group = Group(self.world_size, self.options.timeout, self.serve)
-        shards = zip(batch.x.split(case.n), batch.y.split(case.n), strict=True)
+        shards = zip(batch.x.chunk(self.world_size), batch.y.chunk(self.world_size), strict=True)
         try:
             answers = self.group.ask([(case, batch.but(x=x, y=y)) for x, y in shards])
         except Deadlock:

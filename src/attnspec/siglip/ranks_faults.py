@@ -52,7 +52,7 @@ def fitting(loss: RankedLoss, case: SiglipCase, actual: dict[str, Tensor]) -> se
     return faults
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def faulty_results(loss: RankedLoss, case: SiglipCase) -> Iterator[tuple[str, dict[str, Tensor]]]:
     leaves = {name: as_float64(value).requires_grad_() for name, value in vars(loss.joined(case)).items()}
     x, y, t = leaves["x"], leaves["y"], leaves["temperature"]

@@ -34,7 +34,7 @@ class Deadlock(Violation):
 
 
 @contextlib.contextmanager
-def member(store: dist.Store, rank: int, size: int, timeout: float) -> Iterator[None]:
+def member(store: Any, rank: int, size: int, timeout: float) -> Iterator[None]:
     """Be a rank of the default group. Gloo is more patient than the audit, so a deadlock is no raise."""
     patience, excepthook = timedelta(seconds=2 * timeout + SECONDS_TO_START), sys.excepthook
     with mock.patch.dict(os.environ, LOOPBACK):
@@ -74,7 +74,7 @@ class Group:
             threading.Thread(target=self.follow_parent, daemon=True).start()
             monitor.set(Monitor())  # the parent keeps the time
             torch.set_num_threads(1)
-            store = dist.FileStore(f"{self.folder}/store", self.size)
+            store = dist.FileStore(f"{self.folder}/store", self.size)  # type: ignore[attr-defined]
             with member(store, rank, self.size, self.timeout):
                 answer = None
                 while True:
