@@ -38,6 +38,8 @@ def main(n: int = 32_768, width: int = 768) -> None:
         ratio = max(assert_within(part(actual), wanted.map(part), name) for part in parts)
         sharp = any(wanted.map(part).is_sharp() for part in parts)
         print(f"{name}: error / bound {ratio:.2g}{'' if sharp else ', but the bound is too loose to tell'}")
+        if not actual.ndim:
+            print(f"  {actual.item():.9g}; the oracle gives {wanted.value.item():.9g}")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB
     print(
         f"n = {n}, width {width}: oracle {time.perf_counter() - start:.0f} s, peak memory {peak / 1e9:.2f} GB"

@@ -43,7 +43,7 @@ class ChunkedSum(torch.autograd.Function):
         inputs = ctx.saved_tensors
         totals = [torch.zeros_like(tensor) for tensor in inputs]
         for rows, columns, offset in blocks(len(inputs[0]), ctx.size):
-            places = (rows, columns, ..., ...)
+            places: tuple[Any, ...] = (rows, columns, ..., ...)
             x, y, t, bias = (a[at].detach().requires_grad_() for a, at in zip(inputs, places, strict=True))
             with torch.enable_grad():
                 gradients = torch.autograd.grad(summed_terms(x, y, t, bias, offset), (x, y, t, bias))

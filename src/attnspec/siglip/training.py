@@ -19,8 +19,9 @@ def recall_after_training(loss: Loss, case: SiglipCase, start: dict[str, float])
     weights = [weight.requires_grad_() for weight in (towers, offsets, scalars)]
 
     def embed(n: int) -> Tensor:
-        things, *noise = torch.randn(3, n, FEATURES, generator=generator)
-        return (things + NOISE * torch.stack(noise)) @ towers + offsets
+        drawn = torch.randn(3, n, FEATURES, generator=generator)
+        views = drawn[0] + NOISE * drawn[1:]
+        return views @ towers + offsets
 
     with torch.enable_grad():
         optimizer = torch.optim.Adam(weights, lr=RATE)
