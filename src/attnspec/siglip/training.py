@@ -21,7 +21,7 @@ def recall_after_training(loss: Loss, case: SiglipCase, start: dict[str, float])
     def embed(n: int) -> Tensor:
         drawn = torch.randn(3, n, FEATURES, generator=generator)
         views = drawn[0] + NOISE * drawn[1:]
-        return views @ towers + offsets
+        return torch.baddbmm(offsets, views, towers)
 
     with torch.enable_grad():
         optimizer = torch.optim.Adam(weights, lr=RATE)
