@@ -4,6 +4,8 @@ from attnspec import law
 from attnspec.attention.cases import BIASES, ENCODINGS, HIDING, SCALES, SCORING, attention_cases
 
 BIASED = {"bias": BIASES, "bias_axes": ENCODINGS["bias_axes"]}
+FEW = {"keys": [2, 17, 70], "queries": [None, 3], "width": [3, 16], "value_width": None, "scores": "normal"}
+FEW |= {"batch": 2, "kv_heads": 2, "group": 1, "values": "normal", "bias": "normal"}
 EVERYTHING = (
     HIDING | SCORING | {"mask_encoding": ENCODINGS["mask_encoding"], "returns": ["", "weights", "lse"]}
 )
@@ -17,7 +19,7 @@ EVERYTHING = (
 @law("attention.bias", attention_cases(needs="bias", **BIASED, draws=20))
 @law(
     "attention.bias",
-    attention_cases(needs="bias float32_bias", **BIASED, float32_bias=True, keys=[2, 17, 70], draws=20),
+    attention_cases(needs="bias float32_bias", float32_bias=True, **FEW, pairs=True),
 )
 @law(
     "attention.softcap",

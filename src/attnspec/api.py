@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.options import Options
-from attnspec.report.model import Check, Report, merged
-from attnspec.run.pool import run_in_workers
+from attnspec.report.model import Report
+from attnspec.run.pool import Pool, Progress
 from attnspec.run.targets import parse
 
 MOST_DEFAULT_JOBS = 4  # each worker pays for its own import of torch
@@ -29,6 +28,7 @@ def audit(
     require: Iterable[str] | str = (),
     against: Any = None,
     strict: bool = False,
+    progress: Progress = lambda done, total: None,
 ) -> Report:
     """Hold `subject` to the specification.
 
@@ -57,19 +57,25 @@ def audit(
         if not isinstance(against, str | None):
             raise AuditError("A target runs in workers, so what it is compared against must be a target too.")
         target = subject
-        profile, checks = run_in_workers(
-            subject, options, jobs or min(os.cpu_count() or 1, MOST_DEFAULT_JOBS)
-        )
+        jobs = jobs or min(os.cpu_count() or 1, MOST_DEFAULT_JOBS)
+        profile, checks = Pool(subject, options, jobs, progress).run()
     else:
         from attnspec.run.inline import run_inline  # imports torch
 
         target = getattr(subject, "__name__", type(subject).__name__)
         profile, checks = run_inline(subject, options)
-    by_clause: dict[str, list[Check]] = {clause_id: [] for clause_id in clauses()}
-    for check in checks:
-        by_clause.setdefault(check.clause, []).append(check)
-    checks = [merged(group) for group in by_clause.values() if group]
-    return Report(**vars(profile), target=target, seed=seed, effort=effort, strict=strict, checks=checks)
+    report = Report(**vars(profile), target=target, seed=seed, effort=effort, strict=strict, checks=checks)
+    if report.partial:
+        raise Interrupted(report)
+    return report
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, carrying what the audit had found by then."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__()
+        self.report = report
 
 
 def assert_conforms(subject: Any, **options: Any) -> Report:

@@ -4,10 +4,11 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.progress import Progress
 from typer import Argument, Option
 
 from attnspec import api
@@ -15,6 +16,7 @@ from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.options import DTYPES, EFFORTS, KINDS, LIKES, parse_settings, require_one_of
 from attnspec.report.files import require_writable, write_whole
+from attnspec.report.model import Report
 from attnspec.report.text import as_string, plain, render, table
 
 app = typer.Typer(
@@ -32,6 +34,23 @@ def exit_on_error() -> Iterator[None]:
     except AuditError as error:
         Console(stderr=True, soft_wrap=True).print(plain(f"attnspec: {error}"))
         raise typer.Exit(2) from None
+
+
+def audit_or_interrupt(target: str, **options: Any) -> Report:
+    """Shows progress on a terminal, and turns Ctrl-C into a partial report."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("Probing", total=None)
+
+        def advance(done: int, total: int) -> None:
+            bar.update(
+                task, completed=done, total=total, description="Checking" if done < total else "Explaining"
+            )
+
+        try:
+            return api.audit(target, progress=advance, **options)
+        except api.Interrupted as interruption:
+            return interruption.report
 
 
 @app.command()
@@ -57,7 +76,7 @@ def audit(
     with exit_on_error():
         if json_file:
             require_writable(json_file)
-        report = api.audit(
+        report = audit_or_interrupt(
             target,
             kind=kind,
             like=like,

@@ -79,12 +79,15 @@ def items_for(laws: list[Law], parent: pytest.Collector) -> list[pytest.Item]:
 
 @cache
 def subject_for(target: str) -> "Subject":
+    from attnspec.core.defaults import their_defaults
     from attnspec.run.bind import bind
     from attnspec.run.inline import like_a_worker
     from attnspec.run.targets import load
 
     with like_a_worker(), contextlib.redirect_stdout(sys.stderr):
-        return bind(load(target), Options())
+        with their_defaults():
+            thing = load(target)
+        return bind(thing, Options())
 
 
 class LawItem(pytest.Item):
@@ -94,14 +97,18 @@ class LawItem(pytest.Item):
 
     def runtest(self) -> None:
         from attnspec.core.clauses import clause
+        from attnspec.report.model import Finding
         from attnspec.report.text import as_string, finding
         from attnspec.run.check import check
+        from attnspec.run.diagnose import diagnose
         from attnspec.run.inline import like_a_worker
 
         with like_a_worker():
-            result = check(self.law, subject_for(self.target))
+            subject = subject_for(self.target)
+            laws = [law for law in discover() if law.kind == subject.kind]
+            (result,) = diagnose([check(self.law, subject)], [*laws, self.law], subject)
         if result.status == "fail":
-            pytest.fail(as_string(finding(result)), pytrace=False)
+            pytest.fail(as_string(finding(Finding(result, []))), pytrace=False)
         if result.status == "hazard":
             pytest.xfail(f"hazard: {result.detail}")
         if result.status != "pass":

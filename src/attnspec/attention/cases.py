@@ -1,9 +1,10 @@
 """The recipe for an attention call, and the values that each of its fields may take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from attnspec.attention import values
+from attnspec.attention import values, words
 from attnspec.attention.inputs import Form, Inputs, Window
 from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
@@ -149,6 +150,33 @@ class AttentionCase(Case):
                 if case.work() > work:
                     case = case.but(**{name: min(most, getattr(case, name))})
         return case
+
+    def variants(self, axes: Axes) -> list[Self]:
+        lively = self.but(seed=self.seed + 1)
+        for name, dull in {"scores": ("integers", "zero"), "values": ("integers",)}.items():
+            if getattr(self, name) in dull and "normal" in axes.get(name, ()):
+                lively = lively.but(**{name: "normal"})
+        return [self, lively, lively.but(seed=self.seed + 2)]
+
+    def relations(self) -> list[tuple[str, Callable[[Any], bool], dict[str, Any]]]:
+        level = {"queries": None, "keys": max(self.rows, self.keys)}
+        if self.rows == self.keys:
+            return []
+        if self.rows < self.keys:
+            return [("more keys than queries", lambda case: case.rows < case.keys, level)]
+        return [("more queries than keys", lambda case: case.rows > case.keys, level)]
+
+    def size(self, name: str) -> int:
+        return {"queries": self.rows, "value_width": self.channels}.get(name) or super().size(name)
+
+    def noun(self, name: str) -> str:
+        return words.NOUNS.get(name) or super().noun(name)
+
+    def is_obvious(self, name: str, most: int) -> bool:
+        return name in ("keys", "width") and most == 1
+
+    def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
+        return words.describe(name, failing, every)
 
     def inputs(self) -> Inputs:
         q, k = values.queries_and_keys(self)

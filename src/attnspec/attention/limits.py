@@ -174,6 +174,9 @@ def learn_options(attend: Attend, anchor: AttentionCase) -> Probes:
     for name, changes in probes.items():
         narrow = name == "float32_bias" and limits.allow("float64")
         attend.learn_refusals(base.but(dtype="float64") if narrow else base, {name: changes}, together=1)
+    for feature in ("offset", "window"):  # their probes need the causal rule, which it may lack
+        if not {feature, f"{feature}_left"} & attend.signature.roles.keys():
+            limits.refuse(feature, because=NO_PARAMETER)
     if not limits.allow("window"):
         limits.refused.pop(frozenset(("window", "non_causal")), None)
     if not limits.allow("more_keys") and not limits.allow("more_queries"):

@@ -10,12 +10,15 @@ from attnspec.attention import layouts, values
 from attnspec.attention.arguments import lengths_of, parameter_of, spell, strides_for
 from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import AttentionCase
+from attnspec.attention.explain import explain
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.oracle import Upstream
+from attnspec.attention.recover import attention_matrices
 from attnspec.attention.rows import assert_rows_within, telling_rows
 from attnspec.attention.signature import read_signature
 from attnspec.attention.strides import placed
 from attnspec.core.autodiff import Returned, invoke
+from attnspec.core.boundary import Boundary
 from attnspec.core.cases import Case
 from attnspec.core.compare import assert_within
 from attnspec.core.errors import Misshapen, Rejected, assume
@@ -129,6 +132,22 @@ class Attend(Subject):
         actual, bounds = result.gradients(flows), expected.gradients(Upstream(**flows))
         for name, gradient in actual.items():
             assert_within(gradient, bounds[name], f"d{name}")
+
+    def assert_agrees(self, case: AttentionCase) -> None:
+        assume(not (case.dropout and case.training))
+        inputs = case.inputs()
+        if not case.wrt:
+            self.assert_right(inputs)
+            return
+        result, expected = self(inputs), self.expect(inputs)
+        assert_within(result.output, expected.output)
+        self.assert_right_gradients(case, result, expected)
+
+    def explain(self, case: AttentionCase, boundary: Boundary) -> str | None:
+        return explain(self, case, boundary)
+
+    def illustrate(self, case: AttentionCase) -> dict[str, Any]:
+        return attention_matrices(self, case)
 
     def exercise(self, case: AttentionCase) -> None:
         result = self(case.inputs())

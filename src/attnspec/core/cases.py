@@ -1,7 +1,7 @@
 """A case is a small serialisable recipe; a space is the set of recipes that a law wants."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
@@ -62,6 +62,37 @@ class Case:
         """The fields that differ from their defaults, and the dtype."""
         changed = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
         return {"dtype": self.dtype} | changed
+
+    @classmethod
+    def from_recipe(cls, recipe: Mapping[str, Any]) -> Self:
+        """JSON turns tuples into lists, so they are turned back."""
+        given: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in recipe.items()}
+        return cls(**given)
+
+    # The rest serves `boundary.py`, which tells where a fault begins.
+
+    def variants(self, axes: Axes) -> list[Self]:
+        """The same form of case with other values."""
+        return [self, self.but(seed=self.seed + 1)]
+
+    def relations(self) -> list[tuple[str, Callable[["Case"], bool], dict[str, Any]]]:
+        """Facts that involve several fields: in words, as a test, and the change that undoes each."""
+        return []
+
+    def size(self, name: str) -> int:
+        size: int = getattr(self, name)
+        return size
+
+    def noun(self, name: str) -> str:
+        return name.replace("_", " ")
+
+    def is_obvious(self, name: str, most: int) -> bool:
+        """Whether nearly every fault needs this size to exceed `most`."""
+        return False
+
+    def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
+        """An option in words, given the values of it that fail, and whether those are all that were tried."""
+        return self.noun(name) if failing == [True] else f"{self.noun(name)} {' or '.join(map(str, failing))}"
 
 
 @dataclass(frozen=True)

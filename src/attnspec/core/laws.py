@@ -19,6 +19,7 @@ class Law:
     cases: "Space"
     body: Body
     index: int  # among the laws stacked on one function
+    cause: str | None = None
 
     @property
     def kind(self) -> str:
@@ -30,12 +31,15 @@ class Law:
         return f"{self.body.__module__.rpartition('.')[2]}::{self.body.__name__}[{self.index}]"
 
 
-def law(clause: str, cases: "Space") -> Callable[[Body], Body]:
-    """Run `body(subject, case)` on every subject of the cases' kind. Stack it to reuse one body."""
+def law(clause: str, cases: "Space", *, cause: str | None = None) -> Callable[[Body], Body]:
+    """Run `body(subject, case)` on every subject of the cases' kind. Stack it to reuse one body.
+
+    `cause` is what a failure proves about a subject that agrees with the oracle on the same case.
+    """
 
     def attach(body: Body) -> Body:
         laws = vars(body).setdefault("attnspec_laws", [])
-        laws.append(Law(clause, cases, body, len(laws)))
+        laws.append(Law(clause, cases, body, len(laws), cause))
         return body
 
     return attach

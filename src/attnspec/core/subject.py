@@ -5,12 +5,15 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from attnspec.core.cases import Case, Space
-from attnspec.core.errors import AuditError, Rejected, Violation
+from attnspec.core.errors import AuditError, Discard, Rejected, Violation
 from attnspec.core.options import DTYPES, Options, require_one_of
 from attnspec.core.trial import trial
+
+if TYPE_CHECKING:
+    from attnspec.core.boundary import Boundary
 
 C = TypeVar("C", bound=Case)
 MOST_OVER_BUDGET = 100  # a limit such as "as many queries as keys" can turn a cheap case into a huge one
@@ -60,6 +63,12 @@ class Limits:
 
     def refuse(self, *features: str, because: str) -> None:
         self.refused.setdefault(frozenset(features), because)
+
+    def worth_telling(self) -> dict[str, str]:
+        """What it raised on or was declared to lack. An option that it never had is told by its clause."""
+        told = {" with ".join(sorted(features)): why for features, why in self.refused.items()}
+        told = {name: why for name, why in told.items() if why.startswith(("raises", "declared", "it "))}
+        return told | {name: f"only {', '.join(map(str, sizes))}" for name, sizes in self.sizes.items()}
 
     def allow(self, *features: str) -> bool:
         return self.reason_against(features) is None
@@ -111,6 +120,18 @@ class Subject:
     def exercise(self, case: Any) -> object:
         """Call the subject on `case` in every way that the case asks for."""
         raise NotImplementedError
+
+    def assert_agrees(self, case: Any) -> None:
+        """Compare the subject with the oracle on any case at all, if this kind can."""
+        raise Discard
+
+    def explain(self, case: Any, boundary: "Boundary") -> str | None:
+        """The named fault that accounts for a failure of `assert_agrees`, once fresh inputs confirm it."""
+        return None
+
+    def illustrate(self, case: Any) -> dict[str, Any]:
+        """Anything more that a report should show beside a counterexample."""
+        return {}
 
     def refusal(self, case: Case) -> str | None:
         """Why the subject does not take `case`. A wrong answer is no refusal: the laws judge it."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from attnspec.core.cases import Case
+from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import OutOfMemory, Rejected, Violation
 
 LARGEST_SHOWN = 64  # elements of one tensor
@@ -51,7 +52,7 @@ def subject_code(arguments: Mapping[str, Any] | None = None) -> Iterator[None]:
     if arguments is not None and (running := current_trial.get()) is not None:
         running.calls.append({name: shown(value) for name, value in arguments.items()})
     try:
-        with monitor.get().calling():
+        with monitor.get().calling(), their_defaults():
             yield
     except SystemExit as request:
         raise Violation(f"it called sys.exit({request.code!r})") from None

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnspec.attention.faults import FAULTS, ROTARY_FAULTS, Fault
 from attnspec.attention.oracle import Forward
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Undecided
 from attnspec.mha.cases import MhaCase, Scene
 from attnspec.mha.declared import declarations
-from attnspec.mha.faults import FAULTS, ROTARY_FAULTS, Fault
 from attnspec.mha.formula import Formula
 from attnspec.mha.oracle import (
     Design,

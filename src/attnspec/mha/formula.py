@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attnspec.attention.faults import FAULTS, Fault
 from attnspec.attention.oracle import Forward
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Violation
 from attnspec.core.trial import trial
 from attnspec.mha.cases import MhaCase, Scene
-from attnspec.mha.faults import FAULTS, Fault
 from attnspec.mha.oracle import Design, Weights, merged, multi_head, project, projections
 from attnspec.mha.storage import ABSENT, Places, indices_of, owner, read
 from attnspec.mha.subject import MultiHead, Path, within_noise

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from attnspec.core.clauses import clause
+from attnspec.core.clauses import clause, clauses
 
 FORMAT_VERSION = 1
 STATUSES = ("fail", "hazard", "inconclusive", "pass", "unsupported")  # the first found speaks for a clause
@@ -24,6 +24,13 @@ class Check:
     worst_ratio: dict[str, float] = field(default_factory=dict)  # of error to bound, for each dtype
     counterexample: dict[str, Any] | None = None
     diagnosis: str | None = None
+    same_cause_as: str | None = None  # the clause whose counterexample stands for this one too
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: Check
+    also_breaks: list[str]  # clauses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +41,7 @@ class Profile:
     conventions: dict[str, str] = field(default_factory=dict)
     pinned_by: dict[str, str] = field(default_factory=dict)
     limits: dict[str, str] = field(default_factory=dict)
+    partial: bool = False  # the audit was interrupted
     notes: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, str] = field(default_factory=dict)
@@ -52,6 +60,15 @@ class Report(Profile):
         return [c for c in self.checks if c.status == "fail" or (self.strict and c.status == "hazard")]
 
     @property
+    def findings(self) -> list[Finding]:
+        """One for each cause, failures before hazards, simplest first."""
+        found = [c for c in self.checks if c.status in ("fail", "hazard")]
+        leaders = sorted((c for c in found if not c.same_cause_as), key=lambda c: (c.status, size_of(c)))
+        return [
+            Finding(c, [other.clause for other in found if other.same_cause_as == c.clause]) for c in leaders
+        ]
+
+    @property
     def undecided(self) -> list[Check]:
         """The checks that keep an audit without failures from conforming."""
         open_checks = [c for c in self.checks if c.status in ("unsupported", "inconclusive")]
@@ -59,7 +76,9 @@ class Report(Profile):
 
     @property
     def verdict(self) -> str:
-        return "violates" if self.failures else "inconclusive" if self.undecided else "conforms"
+        return (
+            "violates" if self.failures else "inconclusive" if self.undecided or self.partial else "conforms"
+        )
 
     @property
     def exit_status(self) -> int:
@@ -86,9 +105,17 @@ def finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def by_clause(checks: list[Check]) -> list[Check]:
+    """One check for each clause, in the order of the specification."""
+    groups: dict[str, list[Check]] = {clause_id: [] for clause_id in clauses()}
+    for check in checks:
+        groups.setdefault(check.clause, []).append(check)
+    return [merged(group) for group in groups.values() if group]
+
+
 def merged(checks: list[Check]) -> Check:
     """One check from those of all the laws of a clause."""
-    leader = min(checks, key=lambda c: (STATUSES.index(c.status), not c.errored, size_of(c)))
+    leader = min(checks, key=lambda c: (STATUSES.index(c.status), not c.errored, not c.detail, size_of(c)))
     ratios: dict[str, float] = {}
     for check in checks:
         for dtype, ratio in check.worst_ratio.items():

@@ -9,33 +9,45 @@ from rich.table import Table
 from rich.text import Text
 
 from attnspec.core.clauses import clause
-from attnspec.report.model import STATUSES, Check, Report, size_of
+from attnspec.report.model import STATUSES, Finding, Report
 
 COLOURS = {"conforms": "green", "violates": "red", "fail": "red", "hazard": "yellow"}
-SHOWN_IN_FULL = 2
+LARGEST_MATRIX = 8  # keys or queries
 
 
 def render(report: Report) -> RenderableType:
-    counts = ", ".join(f"{report.counts[status]} {status}" for status in STATUSES if report.counts[status])
-    cases = sum(check.cases for check in report.checks)
+    verdict = (report.verdict.upper(), f"bold {COLOURS.get(report.verdict, 'yellow')}")
     parts: list[RenderableType] = [
-        Text.assemble(
-            (report.verdict.upper(), f"bold {COLOURS.get(report.verdict, 'yellow')}"),
-            plain(f"  {report.target}  as {report.kind}"),
-        ),
-        Text(f"Clauses: {counts}. {cases:,} cases, seed {report.seed}, effort {report.effort}."),
+        Text.assemble(verdict, plain(f"  {report.target}  as {report.kind}")),
+        Text(summary(report)),
     ]
-    for status in ("fail", "hazard"):
-        found = sorted((check for check in report.checks if check.status == status), key=size_of)
-        parts += [Padding(finding(check), (1, 0, 0, 0), expand=False) for check in found[:SHOWN_IN_FULL]]
-        parts += section(f"More with status {status}", {c.clause: c.detail for c in found[SHOWN_IN_FULL:]})
-    sources = {name: f"  ({source})" for name, source in report.pinned_by.items()}
-    parts += section("Conventions", {k: v + sources.get(k, "") for k, v in report.conventions.items()})
-    parts += section("Limits", grouped(report.limits))
-    parts += section("Inconclusive", details(report, "inconclusive"))
-    parts += section("Not checked", grouped(details(report, "unsupported")))
+    parts += [Padding(finding(found), (1, 0, 0, 0), expand=False) for found in report.findings]
+    for title, rows in coverage(report).items():
+        parts += section(title, rows)
     parts += [Padding(plain(note), (1, 0, 0, 0), expand=False) for note in report.notes]
     return Group(*parts)
+
+
+def summary(report: Report) -> str:
+    counts = ", ".join(f"{report.counts[status]} {status}" for status in STATUSES if report.counts[status])
+    cases, found = sum(check.cases for check in report.checks), len(report.findings)
+    return (
+        f"{'PARTIAL: the audit was interrupted. ' if report.partial else ''}"
+        f"{found} finding{'' if found == 1 else 's'}. Clauses: {counts or 'none'}. "
+        f"{cases:,} cases, seed {report.seed}, effort {report.effort}."
+    )
+
+
+def coverage(report: Report) -> dict[str, dict[str, str]]:
+    """What the subject was held to, and what was left out, as titled tables."""
+    sources = {name: f"  ({source})" for name, source in report.pinned_by.items()}
+    exhausted = {clause_id: detail for clause_id, detail in details(report, "pass").items() if detail}
+    return {
+        "Conventions": {name: value + sources.get(name, "") for name, value in report.conventions.items()},
+        "Limits": grouped(report.limits | exhausted),
+        "Inconclusive": grouped(details(report, "inconclusive")),
+        "Not checked": grouped(details(report, "unsupported")),
+    }
 
 
 def details(report: Report, status: str) -> dict[str, str]:
@@ -63,39 +75,67 @@ def table(rows: dict[str, str]) -> RenderableType:
     return Padding(grid, (0, 0, 0, 2), expand=False)
 
 
-def finding(check: Check) -> RenderableType:
+def finding(found: Finding) -> RenderableType:
+    check = found.check
     heading = Text.assemble(
         (check.status.upper(), f"bold {COLOURS[check.status]}"),
         (f"  {check.clause}", "bold"),
         f"  {clause(check.clause).title}",
     )
-    example = check.counterexample or {}
-    rows = {"found": check.detail}
-    if check.diagnosis:
-        rows["cause"] = check.diagnosis
-    if "case" in example:
-        rows["case"] = ", ".join(f"{name}={value!r}" for name, value in example["case"].items())
+    parts: list[RenderableType] = [heading, table(facts(found))]
+    if matrices := (check.counterexample or {}).get("attention"):
+        parts += side_by_side(matrices)
+    return Group(*parts)
+
+
+def facts(found: Finding) -> dict[str, str]:
+    check, example = found.check, found.check.counterexample or {}
+    rows = {
+        "cause": check.diagnosis or "",
+        "found": check.detail,
+        "also breaks": ", ".join(found.also_breaks),
+    }
+    rows["case"] = ", ".join(f"{name}={value!r}" for name, value in example.get("case", {}).items())
     calls = example.get("calls", [])
     for number, call in enumerate(calls, start=1):
         prefix = f"call {number}: " if len(calls) > 1 else ""
-        rows |= {prefix + name: value_text(value) for name, value in call.items()}
-    rows |= {name: value_text(example[name]) for name in ("expected", "actual") if name in example}
-    return Group(heading, table(rows))
+        tensors = {name: value for name, value in call.items() if isinstance(value, dict)}
+        rows |= {prefix + name: value_text(value) for name, value in tensors.items()}
+        rows[f"{prefix}options"] = ", ".join(f"{k}={v!r}" for k, v in call.items() if k not in tensors)
+    shown = [name for name in ("expected", "actual", "allowed") if "values" in example.get(name, ())]
+    rows |= {name: numbers(example[name]["values"], 2 if name == "allowed" else 6) for name in shown}
+    return {name: text for name, text in rows.items() if text}
 
 
-def value_text(value: Any) -> str:
-    if not isinstance(value, dict):
-        return repr(value)
+def side_by_side(matrices: dict[str, Any]) -> list[RenderableType]:
+    expected, recovered = matrices["expected"], matrices["recovered"]
+    if max(len(expected), len(expected[0])) > LARGEST_MATRIX:
+        return []
+    grid = Table.grid(padding=(0, 4))
+    grid.add_row(
+        "expected weights",
+        f"recovered from its outputs (sample {matrices['sample']}, head {matrices['head']})",
+    )
+    for right, theirs in zip(expected, recovered, strict=True):
+        cells = [
+            (f"{float(x):5.3f} ", "" if f"{float(x):.3f}" == f"{y:.3f}" else "red")
+            for x, y in zip(theirs, right, strict=True)
+        ]
+        grid.add_row(" ".join(f"{x:5.3f}" for x in right), Text.assemble(*cells))
+    return [Padding(grid, (1, 0, 0, 2), expand=False)]
+
+
+def value_text(value: dict[str, Any]) -> str:
     layout = f", strides {value['strides']}, offset {value['offset']}" if "strides" in value else ""
     if "values" not in value:
         return f"{value['dtype']} {value['shape']}{layout}"
     return numbers(value["values"]) + layout
 
 
-def numbers(values: Any) -> str:
+def numbers(values: Any, digits: int = 6) -> str:
     if isinstance(values, list):
-        return f"[{', '.join(map(numbers, values))}]"
-    return f"{values:.6g}" if isinstance(values, float) else str(values)
+        return f"[{', '.join(numbers(value, digits) for value in values)}]"
+    return f"{values:.{digits}g}" if isinstance(values, float) else str(values)
 
 
 def plain(text: str) -> Text:

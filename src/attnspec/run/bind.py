@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
 from attnspec.core.options import KINDS, Options
 from attnspec.core.subject import Subject
@@ -37,7 +38,8 @@ def bind(thing: Any, options: Options) -> Subject:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise AuditError(f"The device {options.device!r} cannot be used: {error}") from None
     torch.default_generator.manual_seed(options.seed % 2**63)  # every worker builds the same weights
-    thing = instantiate(thing)
+    with their_defaults():
+        thing = instantiate(thing)
     kind = kind_of(thing, options)
     if options.against is not None:
         if kind != "decoder":
@@ -50,15 +52,12 @@ def bind(thing: Any, options: Options) -> Subject:
 
 
 def profile_of(subject: Subject) -> Profile:
-    limits = {" with ".join(sorted(features)): why for features, why in subject.limits.refused.items()}
-    for name, sizes in subject.limits.sizes.items():
-        limits[name] = f"only {', '.join(map(str, sizes))}"
     device = torch.device(subject.options.device)
     return Profile(
         kind=subject.kind,
         conventions=dict(subject.conventions),
         pinned_by=subject.conventions.pinned_by,
-        limits=limits,
+        limits=subject.limits.worth_telling(),
         notes=subject.notes,
         versions={
             "python": platform.python_version(),

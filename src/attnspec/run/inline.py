@@ -7,25 +7,24 @@ from typing import Any
 
 import torch
 
+from attnspec.core.defaults import our_defaults
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
-from attnspec.report.model import Check, Profile
+from attnspec.report.model import Check, Profile, by_clause
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
+from attnspec.run.diagnose import diagnose
 
 
 @contextlib.contextmanager
 def like_a_worker() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
+    with our_defaults(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def run_inline(thing: Any, options: Options) -> tuple[Profile, list[Check]]:
     with like_a_worker():
         subject = bind(thing, options)
-        return profile_of(subject), [check(law, subject) for law in discover() if law.kind == subject.kind]
+        laws = [law for law in discover() if law.kind == subject.kind]
+        checks = by_clause([check(law, subject) for law in laws])
+        return profile_of(subject), diagnose(checks, laws, subject)

@@ -1,126 +1,97 @@
 """The parent's side of an isolated audit. It never imports torch."""
 
 import contextlib
-import json
-import os
 import queue
-import signal
-import subprocess
-import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.options import Options
-from attnspec.report.model import Check, Profile
+from attnspec.report.model import Check, Profile, by_clause
+from attnspec.run.remote import HUNG, Died, Worker
+
+Progress = Callable[[int, int], None]  # the laws that are done, and all of them
+TIMEOUT_AFTER_A_HANG = 3.0  # the verdict is known by then, and many laws may meet the same hang
 
 
-class Died(Exception):
-    """The worker ended without answering."""
+class Pool:
+    def __init__(self, target: str, options: Options, jobs: int, progress: Progress) -> None:
+        self.target, self.options, self.jobs, self.progress = target, options, jobs, progress
+        self.timeout = options.timeout
+        self.idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        self.profile = Profile(kind=options.kind or "unknown")
+        self.laws: dict[str, str] = {}  # name → clause
+        self.done: dict[str, Check] = {}
+        self.closing = False
 
-    def __init__(self, how: str, last: dict[str, Any] | None) -> None:
-        super().__init__(how)
-        self.last = last  # the kind and the case that it was running, if it had begun one
+    def run(self) -> tuple[Profile, list[Check]]:
+        with contextlib.ExitStack() as stack:
+            folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(self.jobs)]
+            threads = ThreadPoolExecutor(self.jobs)
+            stack.callback(threads.shutdown, cancel_futures=True)
+            try:
+                for folder in folders:
+                    worker = Worker(self.target, self.options, folder)
+                    stack.callback(worker.close)
+                    self.idle.put(worker)
+                return self.audit(worker, threads)
+            except KeyboardInterrupt:
+                self.closing = True
+                return replace(self.profile, partial=True), by_clause(self.checks())
 
-    def as_check(self, clause_id: str) -> Check:
-        example = {"message": str(self), "case": (self.last or {}).get("case", {})}
-        return Check(clause=clause_id, status="fail", cases=1, detail=str(self), counterexample=example)
-
-
-class Worker:
-    def __init__(self, target: str, options: Options, folder: Path) -> None:
-        self.target, self.options = target, options
-        self.journal, self.log = folder / "journal", folder / "log"
-        self.greeting: dict[str, Any] | None = None
-        self.start()
-
-    def start(self) -> None:
-        self.greeting = None
-        self.journal.write_bytes(b"")
-        environment = os.environ | {"HYPOTHESIS_STORAGE_DIRECTORY": str(self.log.parent)}
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                # -P: a user's own torch.py or random.py must not shadow what the worker imports.
-                [sys.executable, "-P", "-m", "attnspec.run.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env=environment,
-            )
-        self.send({"target": self.target, "options": asdict(self.options), "journal": str(self.journal)})
-
-    def send(self, message: Any) -> None:
-        with contextlib.suppress(BrokenPipeError):  # the next read tells how it died
-            print(json.dumps(message), file=self.process.stdin, flush=True)
-
-    def receive(self) -> Any:
-        assert self.process.stdout is not None
-        if line := self.process.stdout.readline():
-            return json.loads(line)
-        status = self.process.wait()
-        log = self.log.read_text(errors="replace")[-20_000:]
-        last = self.journal.read_text().partition("\n")[0]
-        if "Timeout (" in log:
-            how = f"it did not return within {self.options.timeout:g} s"
-        elif status < 0:
-            how = f"it crashed the process with {signal.Signals(-status).name}"
-        else:
-            how = f"it ended the process with status {status}: {log.strip()[-300:]}".removesuffix(": ")
-        raise Died(how, json.loads(last) if last else None)
-
-    def ready(self) -> dict[str, Any]:
-        if self.greeting is None:
-            self.greeting = self.receive()
-        if "error" in self.greeting:
-            raise AuditError(self.greeting["error"])
-        return self.greeting
-
-    def check(self, law: str, clause_id: str) -> Check:
-        if self.process.returncode is not None:
-            self.stop()
-            self.start()
-        try:
-            self.ready()
-            self.send(law)
-            return Check(**self.receive())
-        except Died as death:
-            return death.as_check(clause_id)
-
-    def stop(self) -> None:
-        self.process.kill()
-        with contextlib.suppress(BrokenPipeError), self.process:  # closes the pipes and reaps it
-            pass
-
-
-def run_in_workers(target: str, options: Options, jobs: int) -> tuple[Profile, list[Check]]:
-    with contextlib.ExitStack() as stack:
-        threads = ThreadPoolExecutor(jobs)
-        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for _ in range(jobs):
-            worker = Worker(target, options, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            stack.callback(worker.stop)
-            idle.put(worker)
-        stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+    def audit(self, worker: Worker, threads: ThreadPoolExecutor) -> tuple[Profile, list[Check]]:
         try:
             greeting = worker.ready()
+        except (Died, AuditError) as error:
+            if not worker.fatal_probes:
+                raise AuditError(
+                    f"Loading {self.target} failed: {error}" if isinstance(error, Died) else str(error)
+                ) from None
+            note = "It kept dying while it was being probed, so no other clause was checked."
+            first = worker.fatal_probes[0]
+            return Profile(kind=kind_of(first), notes=[note]), [probe_check(first)]
+        self.profile, self.laws = Profile(**greeting["profile"]), greeting["laws"]
+        for count, _ in enumerate(threads.map(self.check, self.laws), start=1):
+            self.progress(count, len(self.laws))
+        checks = by_clause([*map(probe_check, worker.fatal_probes), *self.checks()])
+        if any(check.status in ("fail", "hazard") for check in checks):
+            with contextlib.suppress(Died):  # the findings stand without their causes
+                request = {"diagnose": [asdict(check) for check in checks], "timeout": self.timeout}
+                checks = [Check(**check) for check in worker.ask(request)]
+        return self.profile, checks
+
+    def check(self, law: str) -> None:
+        if self.closing:
+            return
+        worker = self.idle.get()
+        try:
+            result = Check(**worker.ask({"law": law, "timeout": self.timeout}))
         except Died as death:
-            if death.last is None:
-                raise AuditError(f"Loading {target} failed: {death}") from None
-            kind = death.last["kind"]
-            first_core = next(c.id for c in clauses().values() if c.core and c.id.startswith(kind))
-            note = "It died while it was being probed, so no other clause was checked."
-            return Profile(kind=kind, notes=[note]), [death.as_check(first_core)]
+            result = death.as_check(self.laws[law])
+            if str(death) == HUNG:
+                self.timeout = min(self.timeout, TIMEOUT_AFTER_A_HANG)
+        finally:
+            self.idle.put(worker)
+        if not self.closing:
+            self.done[law] = result
 
-        def check(law: str) -> Check:
-            worker = idle.get()
-            try:
-                return worker.check(law, greeting["laws"][law])
-            finally:
-                idle.put(worker)
+    def checks(self) -> list[Check]:
+        return [
+            self.done.get(law) or Check(clause=clause_id, status="inconclusive", detail="interrupted")
+            for law, clause_id in self.laws.items()
+        ]
 
-        return Profile(**greeting["profile"]), list(threads.map(check, greeting["laws"]))
+
+def kind_of(death: Died) -> str:
+    return str((death.last or {})["kind"])
+
+
+def probe_check(death: Died) -> Check:
+    """A probe belongs to no clause, so its death counts against the first core one."""
+    return death.as_check(
+        next(c.id for c in clauses().values() if c.core and c.id.startswith(kind_of(death)))
+    )

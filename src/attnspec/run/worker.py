@@ -5,7 +5,6 @@ import faulthandler
 import json
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -14,28 +13,37 @@ from typing import Any
 import torch
 
 from attnspec.core.cases import Case
+from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
 from attnspec.core.trial import Monitor, monitor
+from attnspec.report.model import Check
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
+from attnspec.run.diagnose import diagnose
+from attnspec.run.inline import like_a_worker
 from attnspec.run.targets import load
 
 
 class Journal(Monitor):
     """Leaves on disk what the parent needs if this process never answers."""
 
-    def __init__(self, path: Path, timeout: float) -> None:
+    def __init__(self, path: Path, timeout: float, fatal: list[Any]) -> None:
         self.file = path.open("wb", buffering=0)
         self.timeout = timeout
+        self.fatal = {json.dumps(entry) for entry in fatal}  # probes that killed an earlier worker
+        self.entry = ""
 
     def starting(self, case: Case) -> None:
+        self.entry = json.dumps({"kind": case.kind, "case": case.recipe()})
         self.file.seek(0)
-        self.file.write(json.dumps({"kind": case.kind, "case": case.recipe()}).encode() + b"\n")
+        self.file.write(self.entry.encode() + b"\n")
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
+        if self.entry in self.fatal:
+            raise RuntimeError("it crashes or hangs")
         # faulthandler's timer needs no interpreter lock, so it also ends a hang in native code.
         faulthandler.dump_traceback_later(self.timeout, exit=True, file=2)
         try:
@@ -55,20 +63,28 @@ def main() -> None:
 
     start = json.loads(requests.readline())
     options = Options(**start["options"])
-    monitor.set(Journal(Path(start["journal"]), options.timeout))
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)  # sums, and so counterexamples, must not depend on the number of workers
+    monitor.set(journal := Journal(Path(start["journal"]), options.timeout, start["fatal"]))
     known = discover()
-    try:
-        torch.default_generator.manual_seed(options.seed % 2**63)
-        subject = bind(load(start["target"]), options)
-    except AuditError as error:
-        answer({"error": str(error)})
-        return
-    laws = {law.name: law for law in known if law.kind == subject.kind}
-    answer({"profile": asdict(profile_of(subject)), "laws": {name: law.clause for name, law in laws.items()}})
-    for line in requests:
-        answer(asdict(check(laws[json.loads(line)], subject)))
+    with like_a_worker():
+        try:
+            torch.default_generator.manual_seed(options.seed % 2**63)
+            with their_defaults():
+                thing = load(start["target"])
+            subject = bind(thing, options)
+        except AuditError as error:
+            answer({"error": str(error)})
+            return
+        laws = {law.name: law for law in known if law.kind == subject.kind}
+        answer(
+            {"profile": asdict(profile_of(subject)), "laws": {name: law.clause for name, law in laws.items()}}
+        )
+        for request in map(json.loads, requests):
+            journal.timeout = request["timeout"]
+            if "law" in request:
+                answer(asdict(check(laws[request["law"]], subject)))
+            else:
+                checks = diagnose([Check(**c) for c in request["diagnose"]], list(laws.values()), subject)
+                answer([asdict(c) for c in checks])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,57 @@
+"""The words in which a boundary is told, for the fields of an attention case."""
+
+from typing import Any
+
+SCORES = {
+    "zero": "q = 0",
+    "large": "scores in the hundreds",
+    "negative": "scores near -25",
+    "underflowing": "scores whose exponential underflows",
+    "overflowing": "scores whose exponential overflows",
+    "far_below": "scores far below zero",
+    "far_above": "scores far above zero",
+    "spike": "one score far above the rest",
+}
+OPTIONS = {
+    "mask": "a mask",
+    "bias": "a bias",
+    "padding": "padding",
+    "lengths": "per-sample lengths",
+    "window": "a window",
+    "offset": "an offset",
+    "scale": "an explicit scale",
+    "softcap": "a cap",
+    "sinks": "sinks",
+    "dropout": "dropout",
+    "causal": "the causal rule",
+    "training": "training off",
+    "float32_bias": "a float32 bias",
+    "grad": "gradients required",
+    "returns": "extra results asked for",
+    "strides": "unusual strides",
+    "axes": "fewer axes",
+}
+NOUNS = {
+    "batch": "samples",
+    "kv_heads": "key heads",
+    "group": "query heads per key head",
+    "width": "head width",
+}
+MOST_LISTED = 4
+
+
+def describe(name: str, failing: list[Any], every: bool) -> str | None:
+    """None where the field does not cause the fault, and only lets it be seen."""
+    listed = ", ".join(map(str, failing[:MOST_LISTED])) + (", …" if len(failing) > MOST_LISTED else "")
+    if name == "scores":
+        extreme = not {"normal", "sparse", "positive", "tiny"} & set(failing)
+        return (
+            " or ".join([SCORES[x] for x in failing if x in SCORES][:MOST_LISTED]) or None
+            if extreme
+            else None
+        )
+    if name == "values":
+        return f"{listed} values" if set(failing) <= {"large", "tiny"} else None
+    if name not in OPTIONS:
+        return f"{name.replace('_', ' ')} {listed}"
+    return OPTIONS[name] if every or name == "grad" else f"{OPTIONS[name]} ({listed})"
