@@ -28,6 +28,7 @@ def audit(
     require: Iterable[str] | str = (),
     against: Any = None,
     strict: bool = False,
+    reproduce: bool = False,
     progress: Progress = lambda done, total: None,
 ) -> Report:
     """Hold `subject` to the specification.
@@ -47,6 +48,7 @@ def audit(
         require=names(require),
         against=against,
         strict=strict,
+        reproduce=subject if reproduce and isinstance(subject, str) else None,
     )
     if jobs is not None and not 1 <= jobs <= 256:
         raise AuditError(f"The number of jobs must be between 1 and 256, not {jobs}.")

@@ -15,9 +15,9 @@ from attnspec import api
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.options import DTYPES, EFFORTS, KINDS, LIKES, parse_settings, require_one_of
-from attnspec.report.files import require_writable, write_whole
+from attnspec.report.files import require_folder, require_writable, write_reproducers, write_whole
 from attnspec.report.model import Report
-from attnspec.report.text import as_string, plain, render, table
+from attnspec.report.text import as_string, plain, render, section, table
 
 app = typer.Typer(
     help="Hold an implementation of attention to its specification.",
@@ -71,11 +71,14 @@ def audit(
     against: Annotated[str | None, Option(metavar="TARGET", help="The original of a ported model.")] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on hazards too.")] = False,
     json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
+    repro: Annotated[Path | None, Option(metavar="DIR", help="Write a script for each finding.")] = None,
 ) -> None:
     """Audit TARGET. Exits 0 if it conforms, 1 if it violates, 2 if it could not be audited."""
     with exit_on_error():
         if json_file:
             require_writable(json_file)
+        if repro:
+            require_folder(repro)
         report = audit_or_interrupt(
             target,
             kind=kind,
@@ -90,13 +93,17 @@ def audit(
             require=require or (),
             against=against,
             strict=strict,
+            reproduce=repro is not None,
         )
         if json_file:
             write_whole(json_file, report.to_json())
+        scripts = write_reproducers(report, repro) if repro else {}
     if sys.stdout.isatty():
         Console().print(render(report))
     else:
         print(as_string(render(report)))
+    for part in section("Reproducers", scripts):
+        print(as_string(part))
     raise typer.Exit(report.exit_status)
 
 

@@ -33,6 +33,7 @@ class Options:
     require: tuple[str, ...] = ()
     against: Any = None  # the original that a port is compared with: a target, or a live object
     strict: bool = False
+    reproduce: str | None = None  # the target, when each finding is to carry a script that loads it
 
     def __post_init__(self) -> None:
         if self.kind is not None:

@@ -25,6 +25,7 @@ class Check:
     counterexample: dict[str, Any] | None = None
     diagnosis: str | None = None
     same_cause_as: str | None = None  # the clause whose counterexample stands for this one too
+    reproducer: str | None = None  # a script that fails while the fault is there
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class Report(Profile):
 
     def to_json(self) -> str:
         document = {"format_version": FORMAT_VERSION, "verdict": self.verdict, **asdict(self)}
+        for check in document["checks"]:
+            del check["reproducer"]
         return json.dumps(finite(document), indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
