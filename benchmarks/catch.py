@@ -24,6 +24,8 @@ def entry_named(kind, name):
 
 def by_attnspec(kind, effort, seeds, name):
     """For each seed, whether the verdict is the known one; and the clauses that found something."""
+    if not seeds:
+        return [], set()
     entry = entry_named(kind, name)
     reports = list(audits_until_failure(entry, range(seeds), effort=effort))
     correct = [worst_finding(r) == entry.expect if entry.fault else r.verdict == "conforms" for r in reports]
@@ -54,7 +56,7 @@ def idle_among(kind, effort, names, clauses):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kind", choices=KINDS, default="attention")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=1, help="0 runs the peers alone")
     parser.add_argument("--effort", choices=EFFORTS, default="standard")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these entries instead of all")
@@ -81,8 +83,9 @@ def main():
         for seed in range(asked.seeds):
             errors = add_row(f"attnspec, seed {seed}", [correct[seed] for correct, _ in results])
             notes += [f"seed {seed}, {what}: {', '.join(which)}" for what, which in errors.items() if which]
-        for peer in () if asked.no_peers else RULES.get(asked.kind, ()):
-            add_row(peer, pool.map(partial(by_peer, asked.kind, peer), names))
+        for peer in () if asked.no_peers else reversed(RULES.get(asked.kind, {})):
+            errors = add_row(peer, pool.map(partial(by_peer, asked.kind, peer), names))
+            print(peer, {what: len(which) for what, which in errors.items()}, file=sys.stderr)
         Console().print(table, *notes, sep="\n")
         if asked.clauses:  # an audit stopped at its first failure, so the other clauses still get their turn
             untried = {law.clause for law in discover() if law.kind == asked.kind} - catching

@@ -1,49 +1,58 @@
-"""Audits the gallery's right implementations, seed after seed, until a number of cases has run.
+"""Runs every law on the gallery's right implementations, seed after seed, until enough cases have run.
 
-python -m benchmarks.false_alarms [--kind attention] [--cases 1000000]
+    python -m benchmarks.false_alarms [--kind attention] [--cases 1000000] [--small]
+
+With --small, every seed but the first keeps to cases of a few thousand elements, which are quicker.
 """
 
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from itertools import count, repeat
+from dataclasses import replace
+from functools import cache, partial
+from itertools import count
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-import attnspec
+from attnspec.core.laws import discover
+from attnspec.run.check import check
+from attnspec.run.inline import like_a_worker
 from gallery import entries
+from gallery.judge import bound
 
 FIRST_SEED = 1000  # far from the seeds that the tests use
+SMALL_WORK = 3000
 
 
-def audit(kind: str, index: int, seed: int) -> attnspec.Report:
-    entry = entries(kind)[index]
-    return attnspec.audit(entry.subject, **entry.options, seed=seed)
+@cache
+def subject_of(kind, index):
+    return bound(entries(kind)[index])
 
 
-def main(kind: str = "attention", cases: int = 1_000_000, jobs: int = 2) -> None:
+def checks_of(kind, seed, most_work, index):
+    subject = subject_of(kind, index)
+    subject.options, subject.limits.most_work = replace(subject.options, seed=seed), most_work
+    with like_a_worker():
+        return [check(law, subject) for law in discover() if law.kind == kind]
+
+
+def main(kind: str = "attention", cases: int = 1_000_000, small: bool = False, jobs: int = 2):
     right = {index: entry.name for index, entry in enumerate(entries(kind)) if not entry.fault}
-    tally: Counter[str] = Counter()
-    worst: dict[str, tuple[float, str]] = {}
+    tally, worst = Counter(), {}
     with ProcessPoolExecutor(jobs) as pool:
         for seed in count(FIRST_SEED):
-            for name, report in zip(
-                right.values(), pool.map(audit, repeat(kind), right, repeat(seed)), strict=True
-            ):
-                if report.verdict != "conforms":
-                    tally["false alarms"] += 1
-                    print(
-                        name,
-                        seed,
-                        [(c.clause, c.detail) for c in report.failures + report.undecided],
-                        flush=True,
-                    )
-                for check in report.checks:
-                    tally["cases"] += check.cases
-                    for dtype, ratio in check.worst_ratio.items():
-                        worst[dtype] = max(worst.get(dtype, (0.0, "")), (ratio, f"{name}, {check.clause}"))
+            most_work = SMALL_WORK if small and seed > FIRST_SEED else sys.maxsize
+            results = pool.map(partial(checks_of, kind, seed, most_work), right)
+            for name, checks in zip(right.values(), results, strict=True):
+                for found in checks:
+                    tally["cases"] += found.cases
+                    if found.status == "fail" or found.errored:
+                        tally["alarms"] += 1
+                        print(name, seed, found.clause, found.detail, found.counterexample, flush=True)
+                    for dtype, ratio in found.worst_ratio.items():
+                        worst[dtype] = max(worst.get(dtype, (0.0, "")), (ratio, f"{name}, {found.clause}"))
             print(f"seed {seed}: {tally['cases']:,} cases so far; worst {worst}", file=sys.stderr)
             if tally["cases"] >= cases:
                 break
@@ -51,8 +60,8 @@ def main(kind: str = "attention", cases: int = 1_000_000, jobs: int = 2) -> None
     for dtype, (ratio, where) in sorted(worst.items()):
         table.add_row(dtype, f"{ratio:.2f}", where)
     Console().print(table)
-    print(f"{tally['false alarms']} false alarms in {tally['cases']:,} cases on {len(right)} implementations")
-    raise typer.Exit(bool(tally["false alarms"]))
+    print(f"{tally['alarms']} false alarms in {tally['cases']:,} cases on {len(right)} implementations")
+    raise typer.Exit(bool(tally["alarms"]))
 
 
 if __name__ == "__main__":

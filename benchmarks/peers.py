@@ -15,6 +15,7 @@ from attnspec.core.errors import Rejected, Violation
 
 QKV = ("q", "k", "v")
 HALVES = (torch.float16, torch.bfloat16)
+BASELINES = {}  # most subjects meet the same seeded cases, whose references are the slow part
 
 
 def draw(sample, dtype, batch, heads, kv_heads, queries, keys, width, value_width=None, **options):
@@ -83,10 +84,19 @@ def within_baseline(subject, factors, floor):
 
     def agrees(inputs, upstream, results):
         finer = torch.float32 if inputs.q.dtype in HALVES else torch.float64
-        exact, baseline = (reference(subject, inputs, dtype, upstream) for dtype in (finer, inputs.q.dtype))
+        drawn = [
+            x if x is None else (x.shape, float(x.double().sum())) for x in (inputs.q, inputs.k, upstream)
+        ]
+        readings = (subject.conventions["grouping"], subject.conventions["causal"])
+        if (key := (*drawn, *readings, inputs.causal)) not in BASELINES:
+            exact, baseline = (
+                reference(subject, inputs, dtype, upstream) for dtype in (finer, inputs.q.dtype)
+            )
+            pairs = zip(exact, baseline, strict=True)
+            BASELINES[key] = [(right.to(finer), (eager - right).abs().max()) for right, eager in pairs]
         return all(
-            (ours - right).abs().max() <= max(factor * (eager - right).abs().max(), floor)
-            for ours, right, eager, factor in zip(results, exact, baseline, factors, strict=False)
+            (ours - right).abs().max() <= max(factor * error, floor)
+            for ours, (right, error), factor in zip(results, BASELINES[key], factors, strict=False)
         )
 
     return agrees
