@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnspec.core.errors import Misshapen, Violation
-from attnspec.core.trial import current_trial, shown
+from attnspec.core.trial import current_trial, monitor, shown
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ def as_float64(tensor: Tensor) -> Tensor:
 def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output") -> float:
     """Raise a `Violation` that names the worst element, or return the worst ratio of error to bound."""
     if actual is None or actual.shape != expected.value.shape:
+        monitor.get().mismatch(actual, expected, what)
         found = "is missing" if actual is None else f"has shape {list(actual.shape)}"
         raise Misshapen(f"{what} {found}; expected shape {list(expected.value.shape)}")
     if actual.numel() == 0:
@@ -56,6 +57,7 @@ def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output"
     ratios = expected.ratios(actual)
     worst = float(ratios.max())
     if worst > 1:
+        monitor.get().mismatch(actual, expected, what)
         index = tuple(int(i) for i in torch.unravel_index(ratios.argmax(), ratios.shape))
         bound = expected.bound.expand_as(ratios)
         got, wanted, allowed = (float(x.detach()[index]) for x in (actual, expected.value, bound))

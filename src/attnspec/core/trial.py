@@ -23,6 +23,9 @@ class Monitor:
     def calling(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def mismatch(self, actual: torch.Tensor | None, expected: Any, what: str) -> None:
+        """A comparison is about to fail."""
+
 
 @dataclass
 class Trial:

@@ -11,6 +11,7 @@ from attnspec.core.defaults import our_defaults
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
 from attnspec.report.model import Check, Profile, by_clause
+from attnspec.repro import with_reproducers
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
 from attnspec.run.diagnose import diagnose
@@ -27,4 +28,4 @@ def run_inline(thing: Any, options: Options) -> tuple[Profile, list[Check]]:
         subject = bind(thing, options)
         laws = [law for law in discover() if law.kind == subject.kind]
         checks = by_clause([check(law, subject) for law in laws])
-        return profile_of(subject), diagnose(checks, laws, subject)
+        return profile_of(subject), with_reproducers(diagnose(checks, laws, subject), laws, subject)

@@ -19,6 +19,7 @@ from attnspec.core.laws import discover
 from attnspec.core.options import Options
 from attnspec.core.trial import Monitor, monitor
 from attnspec.report.model import Check
+from attnspec.repro import with_reproducers
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
 from attnspec.run.diagnose import diagnose
@@ -84,7 +85,7 @@ def main() -> None:
                 answer(asdict(check(laws[request["law"]], subject)))
             else:
                 checks = diagnose([Check(**c) for c in request["diagnose"]], list(laws.values()), subject)
-                answer([asdict(c) for c in checks])
+                answer([asdict(c) for c in with_reproducers(checks, list(laws.values()), subject)])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,127 @@
+"""Replays a finding under the recorder, ends the script as the law ended, and proves that it fails."""
+
+import contextlib
+import subprocess
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from attnspec.core.compare import assert_within
+from attnspec.core.defaults import their_defaults
+from attnspec.core.errors import Rejected
+from attnspec.core.laws import Law
+from attnspec.core.subject import Subject
+from attnspec.core.trial import monitor, trial
+from attnspec.decoder.leaks import assert_blind
+from attnspec.report.model import Check
+from attnspec.repro.decoders import gradient_leak, weights_from_seed
+from attnspec.repro.program import Unwritable
+from attnspec.repro.ranks import across_ranks
+from attnspec.repro.recorder import Recorder, Stopped
+from attnspec.repro.script import guarded, loading, written
+from attnspec.siglip.ranks_faults import assert_like_one_process
+
+SECONDS_TO_START = 120.0
+
+
+def with_reproducers(checks: list[Check], laws: list[Law], subject: Subject) -> list[Check]:
+    """The checks in the same order. A leading finding gets a script, or the reason why it has none."""
+    if (target := subject.options.reproduce) is None:
+        return checks
+
+    def completed(check: Check) -> Check:
+        if check.status not in ("fail", "hazard") or check.same_cause_as or not check.counterexample:
+            return check
+        try:
+            return replace(check, reproducer=reproducer(check, laws, subject, target))
+        except (Unwritable, Exception) as error:  # the finding matters more than its script
+            reason = str(error) if isinstance(error, Unwritable) else f"recording raised {error!r}"
+            return replace(check, counterexample=check.counterexample | {"no_reproducer": reason})
+
+    return [completed(check) for check in checks]
+
+
+def reproducer(check: Check, laws: list[Law], subject: Subject, target: str) -> str:
+    example, seed = check.counterexample or {}, subject.options.seed % 2**63
+    fatal = "law" not in example
+    law = next(law for law in laws if (law.clause == check.clause if fatal else law.name == example["law"]))
+    case = law.cases.case.from_recipe(example["case"])
+    with their_defaults():
+        torch.default_generator.manual_seed(seed)
+        loader, fresh = loading(target)
+    recorder = Recorder(subject, fresh, case, dry=fatal)
+    try:
+        with trial(case), recorder.recording():
+            law.body(subject, case)
+    except (AssertionError, Stopped) as failure:
+        for body, raises in bodies(recorder, failure, subject.options.timeout):
+            script = written(check, seed, loader, weights_from_seed(subject) + body)
+            if dies(script, subject.options.timeout) if fatal else fails(script, raises):
+                return script
+        raise Unwritable("the calls of this case alone do not show the fault") from None
+    raise Unwritable("the case passed when it was run again")
+
+
+def bodies(recorder: Recorder, failure: BaseException, timeout: float) -> Iterator[tuple[str, bool]]:
+    """Programs to try, the shortest first, each with whether it fails by an exception of the subject."""
+    program, causes = recorder.program, list(chain_of(failure))
+    steps = len(program.steps)
+    if any(isinstance(cause, Stopped | Rejected | SystemExit) for cause in causes):
+        yield guarded("\n".join(program.lines("", steps, every_call=True)).strip(), timeout), True
+        return
+    frame, line = list(traceback.walk_tb(causes[-1].__traceback__))[-1]
+    question = recorder.tracer.question
+    # These two judge out of the tracer's sight: in hooks, and in other processes.
+    for caller, _ in traceback.walk_tb(failure.__traceback__):
+        if caller.f_code is assert_like_one_process.__code__:
+            yield across_ranks(recorder.models.fresh, caller.f_locals), False
+            return
+    if frame.f_code is assert_blind.__code__:
+        yield gradient_leak(recorder.models.fresh, frame.f_locals), False
+        return
+    if frame.f_code is assert_within.__code__ and recorder.comparison:
+        ending, steps = recorder.comparison[0](), recorder.comparison[1]
+    elif question and question.frame is frame and 0 <= line - question.line <= 1:  # an `assert` or an `if`
+        asked = question.source().removesuffix(".__bool__()")
+        if isinstance(question.answer, bool):
+            asked = asked if question.answer else f"not {asked}"
+        else:
+            asked += f" == {question.answer!r}"
+        ending = f"if {asked}:\n    sys.exit({f'FAIL: {failure}'!r})"
+    else:
+        raise Unwritable("the law decides outside torch; end it with assert_within or an assert on a tensor")
+    for every_call in (False, True):
+        yield "\n".join(program.lines(ending, steps, every_call)), False
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def fails(script: str, by_raising: bool) -> bool:
+    path = list(sys.path)
+    try:
+        with monitor.get().calling(), their_defaults(), contextlib.redirect_stdout(None):
+            exec(compile(script, "<reproducer>", "exec"), {"__name__": "__main__"})
+    except SystemExit as request:
+        return str(request.code).startswith("FAIL")
+    except Exception as error:
+        frames = list(traceback.walk_tb(error.__traceback__))
+        if by_raising and not isinstance(error, NameError | ImportError) and len(frames) > 1:
+            return True
+        raise Unwritable(f"the script raised {error!r}") from None
+    finally:
+        sys.path[:] = path
+    return False
+
+
+def dies(script: str, timeout: float) -> bool:
+    """Whether it crashes or hangs a process of its own, as opposed to raising."""
+    command, patience = [sys.executable, "-"], timeout + SECONDS_TO_START
+    ended = subprocess.run(command, input=script.encode(), capture_output=True, timeout=patience)
+    return ended.returncode != 0 and b"Traceback (most recent call last)" not in ended.stderr

@@ -1,0 +1,41 @@
+"""What only a decoder's script needs: weights from a seed, and leaks that show in gradients alone."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from attnspec.core.autodiff import tensors_in
+from attnspec.decoder.leaks import SCALES
+from attnspec.decoder.weights import enliven
+from attnspec.repro.models import Models
+from attnspec.repro.program import Program
+
+DRAWS = """
+def generator(name):
+    return torch.Generator().manual_seed(random.Random(f"{seed} {{name}}").getrandbits(32))
+
+
+enliven(subject := copy.deepcopy(subject), types.SimpleNamespace(generator=generator))
+"""
+
+
+def weights_from_seed(subject: Any) -> str:
+    if subject.kind != "decoder" or subject.conventions["weights"] != "random":
+        return ""
+    _, definition = inspect.getsource(enliven).split("\n", 1)
+    return f"\ndef enliven(module, case):\n{definition}\n{DRAWS.format(seed=subject.options.seed)}"
+
+
+def gradient_leak(fresh: Any, given: Mapping[str, Any]) -> str:
+    """The program for a leak that `assert_blind`, called with `given`, found in the gradients."""
+    model, case, inputs = given["model"], given["case"], given["inputs"]
+    program, module = Program(), model.ready(case)
+    Models(program, model, fresh).name(module)
+    result = model.call(case, inputs, module)
+    logits = result.logits(*inputs.tokens.shape)
+    shapes = [tensor.shape for tensor in tensors_in(next(iter(vars(result).values())))]
+    arguments = {"tokens": model.placed(inputs.tokens), "keywords": model.keywords(inputs)}
+    arguments |= {"logits_at": shapes.index(logits.shape), "seed": case.seed, "scales": SCALES}
+    arguments |= {name: model.placed(given[name]) for name in ("hidden", "watched")}
+    ending = program.call("check_no_gradient", [module], arguments)()
+    return "\n".join(program.lines(ending, len(program.steps), every_call=False))

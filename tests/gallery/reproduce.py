@@ -1,0 +1,42 @@
+"""Writes the reproducer of a gallery fault, and runs it on the fault and on its twin."""
+
+import contextlib
+import runpy
+import tempfile
+from pathlib import Path
+
+from attnspec.core.laws import discover
+from attnspec.repro import with_reproducers
+from attnspec.repro.script import loading
+from attnspec.run.inline import like_a_worker
+from gallery import ROOT
+from gallery.judge import audit_until_failure, bound
+
+
+def finding(entry):
+    return next(check for check in audit_until_failure(entry).checks if check.status == entry.expect)
+
+
+def ending(script):
+    """What the script exits with or raises; None if it passes."""
+    with tempfile.TemporaryDirectory() as folder, like_a_worker(), contextlib.redirect_stdout(None):
+        (path := Path(folder, "reproducer.py")).write_text(script, encoding="utf-8")
+        try:
+            runpy.run_path(str(path), run_name="__main__")
+        except (SystemExit, Exception) as error:
+            return error
+    return None
+
+
+def outcome(entry, check):
+    """The script, and what is wrong with it, if anything is."""
+    target, twin = (f"{ROOT}/{one.target}" for one in (entry, entry.twin))
+    subject = bound(entry, reproduce=target)
+    with like_a_worker():
+        [check] = with_reproducers([check], [law for law in discover() if law.kind == entry.kind], subject)
+    if (script := check.reproducer) is None:
+        return None, f"no script: {check.counterexample['no_reproducer']}"
+    if ending(script) is None:
+        return script, "passes on the fault"
+    error = ending(script.replace(loading(target)[0], loading(twin)[0]))
+    return script, error and f"fails on the twin: {error!r}"
