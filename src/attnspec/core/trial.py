@@ -68,8 +68,10 @@ def subject_code(arguments: Mapping[str, Any] | None = None) -> Iterator[None]:
 
 def shown(value: Any) -> Any:
     """`value` as plain data: small tensors whole, large ones by shape."""
+    if isinstance(value, tuple):
+        return tuple(map(shown, value))
     if not isinstance(value, torch.Tensor):
-        return value if isinstance(value, bool | int | float | tuple | None) else type(value).__name__
+        return value if isinstance(value, bool | int | float | None) else type(value).__name__
     summary: dict[str, Any] = {"dtype": str(value.dtype).removeprefix("torch."), "shape": list(value.shape)}
     if not value.is_contiguous() or value.storage_offset():
         summary |= {"strides": list(value.stride()), "offset": value.storage_offset()}

@@ -21,6 +21,7 @@ from attnspec.repro.decoders import gradient_leak, weights_from_seed
 from attnspec.repro.program import Unwritable
 from attnspec.repro.ranks import across_ranks
 from attnspec.repro.recorder import Recorder, Stopped
+from attnspec.repro.restated import replay
 from attnspec.repro.script import guarded, loading, written
 from attnspec.siglip.ranks_faults import assert_like_one_process
 
@@ -55,7 +56,7 @@ def reproducer(check: Check, laws: list[Law], subject: Subject, target: str) -> 
     recorder = Recorder(subject, fresh, case, dry=fatal)
     try:
         with trial(case), recorder.recording():
-            law.body(subject, case)
+            replay(law, subject, case)
     except (AssertionError, Stopped) as failure:
         for body, raises in bodies(recorder, failure, subject.options.timeout):
             script = written(check, seed, loader, weights_from_seed(subject) + body)

@@ -33,7 +33,7 @@ def gradient_leak(fresh: Any, given: Mapping[str, Any]) -> str:
     Models(program, model, fresh).name(module)
     result = model.call(case, inputs, module)
     logits = result.logits(*inputs.tokens.shape)
-    shapes = [tensor.shape for tensor in tensors_in(next(iter(vars(result).values())))]
+    shapes = [tensor.shape for tensor in tensors_in(result.returned)]
     arguments = {"tokens": model.placed(inputs.tokens), "keywords": model.keywords(inputs)}
     arguments |= {"logits_at": shapes.index(logits.shape), "seed": case.seed, "scales": SCALES}
     arguments |= {name: model.placed(given[name]) for name in ("hidden", "watched")}

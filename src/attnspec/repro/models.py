@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from attnspec.repro.program import Program, frozen, plain
+from attnspec.repro.program import Program, Unwritable, frozen, plain
 
 
 class Models:
@@ -20,22 +20,32 @@ class Models:
             return None
         program = self.program
         if not program.knows(callee):
-            copies = getattr(self.subject, "copies", {})
-            cast = "".join(f".to(torch.{d})" for d in list(copies)[1:] if self.holds(callee, d))
-            device = "" if (d := self.subject.options.device) == "cpu" else f".to({d!r})"
-            program.call_it(callee, program.define("model", f"copy.deepcopy(subject){device}{cast}".__str__))
-        name = program.spell(callee)()
-        known = self.states.setdefault(name, self.numbers(self.fresh))
+            path, origin = self.origin(callee)
+            moves = [] if (device := self.subject.options.device) == "cpu" else [repr(device)]
+            if len(dtypes := dtypes_of(callee)) == 1 and dtypes != dtypes_of(origin):
+                moves += dtypes
+            copied = f"copy.deepcopy({place('subject', path)})" + "".join(f".to({to})" for to in moves)
+            program.call_it(callee, name := program.define("model", copied))
+            self.states[name] = self.numbers(origin)
+        known = self.states[name := program.spell(callee)()]
         if known.get("training") != callee.training:
-            program.do(f"{name}.{'train' if callee.training else 'eval'}()".__str__)
+            program.do(f"{name}.{'train' if callee.training else 'eval'}()")
         known["training"] = callee.training
         for path, value in (self.numbers(callee) | self.weights(callee)).items():
             if isinstance(value, Tensor):
                 self.load(name, path, value, known)
             elif known.get(path, value) != value:
-                program.do(f"{place(name, path)} = {plain(value)}".__str__)
+                program.do(f"{place(name, path)} = {plain(value)}")
                 known[path] = value
         return name
+
+    def origin(self, module: nn.Module) -> tuple[str, nn.Module]:
+        """The part of the subject that `module` is a copy of: a block's attention is also judged alone."""
+        parts = self.fresh.named_modules() if isinstance(self.fresh, nn.Module) else ()
+        for path, part in parts:
+            if type(part).__qualname__ == type(module).__qualname__:
+                return path, part
+        raise Unwritable(f"the law calls a {type(module).__name__} that is no part of the subject")
 
     def load(self, name: str, path: str, tensor: Tensor, known: dict[str, Any]) -> None:
         at, values = place(name, path), tensor.detach().clone()
@@ -44,16 +54,9 @@ class Models:
         if old is None or old.dtype != values.dtype or not old.equal(values):
             known[path], source = values, frozen(values)
             self.program.do(lambda: f"{at}.data = {source()}")
-        if tensor.requires_grad and not (isinstance(tensor, nn.Parameter) and self.learns(path)):
-            self.program.do(f"{at}.requires_grad_()".__str__)
-
-    def learns(self, path: str) -> bool:
-        return any(name == path and p.requires_grad for name, p in self.fresh.named_parameters())
-
-    def holds(self, module: nn.Module, dtype: str) -> bool:
-        return {p.dtype for p in module.parameters()} == {
-            p.dtype for p in self.subject.copies[dtype].parameters()
-        }
+        if tensor.requires_grad and "requires_grad" not in known:
+            known["requires_grad"] = True
+            self.program.do(f"{name}.requires_grad_()")
 
     def measures_noise(self, module: nn.Module) -> bool:
         """A decoder's jittered copies only size a bound, which the script states as a number."""
@@ -78,6 +81,10 @@ class Models:
 
 
 def place(name: str, path: str) -> str:
-    for part in path.split("."):
+    for part in filter(None, path.split(".")):
         name = f"{name}.{part}" if part.isidentifier() else f"getattr({name}, {part!r})"
     return name
+
+
+def dtypes_of(module: nn.Module) -> list[str]:
+    return sorted({str(p.dtype) for p in module.parameters() if p.is_floating_point()})

@@ -1,4 +1,4 @@
-"""The functions that a reproducer may carry. Their source is copied, so they use only torch and each other."""
+"""Functions whose source is copied into reproducers, so they import nothing of ours."""
 # mypy: ignore-errors
 
 import base64
@@ -29,11 +29,11 @@ def tensors(result):
 
 def gradients(outputs, upstream, leaves):
     """The gradient of each leaf. A missing one is zero."""
-    live = [(output, flow) for output, flow in zip(outputs, upstream) if output.requires_grad]
+    live = [(output, flow) for output, flow in zip(outputs, upstream, strict=True) if output.requires_grad]
     found = [None] * len(leaves)
     if live:
         found = torch.autograd.grad([o for o, _ in live], leaves, [f for _, f in live], allow_unused=True)
-    return [torch.zeros_like(leaf) if one is None else one for leaf, one in zip(leaves, found)]
+    return [torch.zeros_like(leaf) if one is None else one for leaf, one in zip(leaves, found, strict=True)]
 
 
 def check(what, actual, expected, allowed):
@@ -54,9 +54,10 @@ def check_no_gradient(model, tokens, keywords, logits_at, seed, scales, hidden, 
         nudges, copied = [], copy.deepcopy(model)
 
         def nudge(_, given, output):
-            if not nudges and any(ids.equal(tokens) for ids in tensors(given)):
-                nudges.append(torch.zeros_like(output, requires_grad=True))
-                return output + nudges[0]
+            if nudges or not any(ids.equal(tokens) for ids in tensors(given)):
+                return output
+            nudges.append(torch.zeros_like(output, requires_grad=True))
+            return output + nudges[0]
 
         for part in copied.modules():
             if isinstance(part, torch.nn.Embedding):
@@ -93,4 +94,4 @@ def on_ranks(functions, timeout):
         if any(rank.exitcode != 0 for rank in ranks):
             sys.exit("FAIL: a rank raised, crashed or hung")
         results = [torch.load(f"{folder}/{rank}") for rank in range(len(ranks))]
-    return [torch.stack(parts) for parts in zip(*results)]
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]

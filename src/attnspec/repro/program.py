@@ -43,14 +43,14 @@ class Program:
     def call_it(self, value: Any, expression: str) -> None:
         self.known[id(value)] = value, expression
 
-    def define(self, stem: str, source: Source, *, effect: bool = False, calls: bool = False) -> str:
+    def define(self, stem: str, source: Source | str, *, effect: bool = False, calls: bool = False) -> str:
         self.counts[stem] += 1
         name = f"{stem}_{self.counts[stem]}"
-        self.steps.append(Step(name, lambda: f"{name} = {source()}", effect, calls))
+        self.steps.append(Step(name, lambda: f"{name} = {text(source)}", effect, calls))
         return name
 
-    def do(self, source: Source) -> None:
-        self.steps.append(Step(None, source, effect=True))
+    def do(self, source: Source | str) -> None:
+        self.steps.append(Step(None, lambda: text(source), effect=True))
 
     def surround(self, contexts: list[str]) -> None:
         """Put the latest step inside a `with`."""
@@ -94,6 +94,10 @@ class Program:
                 lines.append(line := step.source())
                 needed.update(names_in(line))
         return lines[::-1]
+
+
+def text(source: Source | str) -> str:
+    return source if isinstance(source, str) else source()
 
 
 def names_in(source: str) -> Iterator[str]:

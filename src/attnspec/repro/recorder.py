@@ -87,7 +87,7 @@ class Recorder(Monitor):
                 program.precede(f"torch.manual_seed({self.case.seed})")
             self.learn(result, result_name)
             for index, tensor in enumerate(tensors_in(result)):
-                program.call_it(tensor, program.define("output", f"tensors({result_name})[{index}]".__str__))
+                program.call_it(tensor, program.define("output", f"tensors({result_name})[{index}]"))
             return result
 
     def contexts(self) -> list[str]:
@@ -121,7 +121,7 @@ class Recorder(Monitor):
         program, leaves = self.program, list(returned.leaves.values())
         with self.tracer.paused():
             outputs = [returned.tensors[index] for index in flows]
-            if not all(map(program.knows, outputs)):
+            if not all(map(program.knows, outputs + leaves)):
                 return run(returned, flows)
             for flow in flows.values():
                 if not program.knows(flow):

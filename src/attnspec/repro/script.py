@@ -59,7 +59,7 @@ def written(check: Check, seed: int, loader: str, body: str) -> str:
     ]
     if "sdpa_kernel(" in body:
         imports.append("from torch.nn.attention import SDPBackend, sdpa_kernel")
-    title = '"""Written by attnspec. Exits with an error while the fault is there, and with 0 once it is fixed."""'
+    title = '"""Written by attnspec. It fails while the fault is there, and passes once it is fixed."""'
     return "\n".join([title, *found, "", *imports, "", "", code + 'print("ok")', ""])
 
 

@@ -60,7 +60,7 @@ class Tracer(TorchFunctionMode):
         effect = bool(IN_PLACE.fullmatch(name))
         for tensor in leaves + given[:effect]:
             if not program.knows(tensor):
-                program.call_it(tensor, program.define("x", program.spell(tensor)))
+                program.call_it(tensor, program.define("input", program.spell(tensor)))
         source = self.source(func, args, kwargs)
         result = func(*args, **kwargs)
         if effect:
