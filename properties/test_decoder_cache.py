@@ -1,16 +1,19 @@
 """The cache changes the cost and nothing else."""
 
+from functools import partial
+
 from attnspec import law
 from attnspec.decoder import decode_in_parts, decoder_cases
+from attnspec.decoder.explain import wrong_cache
 
 OPTIONS = {"needs": "cache", "padding": ["", "left"], "positions": [False, True]}
+cached = partial(law, "decoder.cache", cause=wrong_cache)
 
 
-@law("decoder.cache", decoder_cases(split=["prefill", "chunks", "steps"], **OPTIONS))
-@law("decoder.cache", decoder_cases(split="chunks", length=[17, 70], batch=2, draws=0, **OPTIONS))
-@law("decoder.cache", decoder_cases(needs="cache", split="steps", length=[33, 70], batch=2, draws=0))
-@law(
-    "decoder.cache",
+@cached(decoder_cases(split=["prefill", "chunks", "steps"], **OPTIONS))
+@cached(decoder_cases(split="chunks", length=[17, 70], batch=2, draws=0, **OPTIONS))
+@cached(decoder_cases(needs="cache", split="steps", length=[33, 70], batch=2, draws=0))
+@cached(
     decoder_cases(needs="cache", split="every", length=5, batch=2, padding=["", "left"], draws=0),
 )
 def test_the_cache_equals_the_full_forward_pass(model, case):

@@ -4,6 +4,7 @@ import torch
 
 from attnspec import assume, law
 from attnspec.decoder import assert_blind, decoder_cases, gradient_to
+from attnspec.decoder.explain import wrong_prefix
 
 FEW = [3, 17, 70]
 
@@ -17,7 +18,7 @@ def test_the_future_cannot_change_the_past(model, case):
         assert_blind(model, case, inputs, future, ~future, f"the tokens from position {cut} on")
 
 
-@law("decoder.prefix", decoder_cases())
+@law("decoder.prefix", decoder_cases(), cause=wrong_prefix)
 def test_a_prefix_alone_gives_the_same_logits(model, case):
     inputs = model.inputs(case)
     whole = model.logits(case, inputs)
@@ -27,7 +28,7 @@ def test_a_prefix_alone_gives_the_same_logits(model, case):
         model.assert_same(case, alone, whole[:, :cut], inputs, prefix.is_real(), "the prefix's logits")
 
 
-@law("decoder.reach", decoder_cases(length=FEW, draws=0))
+@law("decoder.reach", decoder_cases(length=FEW, draws=0), cause="The last position sees no earlier token.")
 def test_earlier_tokens_change_later_logits(model, case):
     inputs = model.inputs(case)
     earlier = inputs.places() < case.length - 1

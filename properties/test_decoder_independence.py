@@ -5,8 +5,12 @@ import torch
 from attnspec import assume, law
 from attnspec.decoder import assert_blind, decoder_cases
 
+MIXED = "A sample's logits depend on the rest of the batch."
 
-@law("decoder.batch", decoder_cases(batch=[2, 3], length=[2, 3, 8, 33, 260], padding=["", "left"]))
+
+@law(
+    "decoder.batch", decoder_cases(batch=[2, 3], length=[2, 3, 8, 33, 260], padding=["", "left"]), cause=MIXED
+)
 def test_samples_do_not_mix(model, case):
     assume(case.batch > 1)
     inputs, row = model.inputs(case), case.random("row").randrange(case.batch)

@@ -2,12 +2,13 @@
 
 from attnspec import assert_within, law
 from attnspec.decoder import decoder_cases, losses
+from attnspec.decoder.explain import wrong_loss
 
 IGNORING = {"needs": "loss ignored", "loss": True, "ignored": True, "padding": ["", "right"]}
 
 
-@law("decoder.loss", decoder_cases(needs="loss", loss=True))
-@law("decoder.ignored", decoder_cases(batch=[2, 3, 1], **IGNORING))
+@law("decoder.loss", decoder_cases(needs="loss", loss=True), cause=wrong_loss)
+@law("decoder.ignored", decoder_cases(batch=[2, 3, 1], **IGNORING), cause=wrong_loss)
 def test_the_loss_is_the_mean_cross_entropy_of_the_logits(model, case):
     returned, recomputed = losses(model, case)
     assert_within(returned, recomputed, "loss")

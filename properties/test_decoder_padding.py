@@ -2,6 +2,7 @@
 
 from attnspec import law
 from attnspec.decoder import Inputs, assert_blind, decoder_cases
+from attnspec.decoder.explain import wrong_padding
 
 
 def assert_as_alone(model, case, inputs, sequences, what):
@@ -15,8 +16,16 @@ def assert_as_alone(model, case, inputs, sequences, what):
     model.assert_same(case, together, alone, inputs, sequences > 0, what)
 
 
-@law("decoder.padding", decoder_cases(needs="padding", padding=["none", "right", "left", "both"]))
-@law("decoder.padding", decoder_cases(needs="padding", padding="left", length=[3, 8, 70], batch=3, draws=0))
+@law(
+    "decoder.padding",
+    decoder_cases(needs="padding", padding=["none", "right", "left", "both"]),
+    cause=wrong_padding,
+)
+@law(
+    "decoder.padding",
+    decoder_cases(needs="padding", padding="left", length=[3, 8, 70], batch=3, draws=0),
+    cause=wrong_padding,
+)
 def test_padding_leaves_real_tokens_unchanged(model, case):
     inputs = model.inputs(case)
     assert_blind(model, case, inputs, ~inputs.real, inputs.real, "the padding")

@@ -5,6 +5,7 @@ import torch
 from attnspec import assert_within, assume, law
 from attnspec.attention.cases import HIDING, SCORING, attention_cases
 from attnspec.attention.dropout import RATE_RESOLUTION, assert_rate, disjoint_pairs, kept_weights
+from attnspec.attention.dropout_faults import AXES, shared_fate, wrong_rate, wrong_survivors
 
 MANY = {"needs": "dropout", "batch": 2, "kv_heads": 2, "group": [1, 2], "width": 64, "value_width": None}
 MANY |= {"scores": "zero", "values": "one_hot", "causal": False, "work": 10**6, "draws": 0}
@@ -15,6 +16,7 @@ MANY |= {"scores": "zero", "values": "one_hot", "causal": False, "work": 10**6, 
     attention_cases(
         **MANY | {"causal": [False, True]}, keys=64, queries=[None, 300], dropout=[0.5, 0.1, 0.8]
     ),
+    cause=wrong_rate,
 )
 def test_the_keep_rate_is_one_minus_p(attend, case):
     kept, visible = kept_weights(attend, case)
@@ -27,15 +29,15 @@ def test_the_keep_rate_is_one_minus_p(attend, case):
     attention_cases(
         **MANY, keys=[64, 512], queries=[None, 256], dropout=0.5, dtype=["float32", "bfloat16", "float16"]
     ),
+    cause=shared_fate,
 )
 def test_no_weight_shares_the_fate_of_another(attend, case):
     calls = [kept_weights(attend, case.but(seed=case.seed + call)) for call in range(2)]
     assume(calls[0][1].all())
     kept = torch.stack([kept for kept, _ in calls])
-    axes = dict(enumerate(["calls", "samples", "heads", "queries", "keys"]))
     if attend.conventions["dropout_heads"] == "shared":
         kept = kept[:, :, :1]
-    for shift, same in disjoint_pairs(kept, axes):
+    for shift, same in disjoint_pairs(kept, AXES):
         assert_rate(same, 0.5, RATE_RESOLUTION, f"the agreement of {shift}")
 
 
@@ -49,10 +51,15 @@ READABLE = {
 READABLE |= {"scores": ["integers", "sparse"], "values": "shifted", "returns": ["", "lse"]}
 
 
-@law("attention.dropout", attention_cases(needs="dropout", **READABLE | HIDING | SCORING, draws=30))
+@law(
+    "attention.dropout",
+    attention_cases(needs="dropout", **READABLE | HIDING | SCORING, draws=30),
+    cause=wrong_survivors,
+)
 @law(
     "attention.dropout",
     attention_cases(needs="dropout backward", **READABLE, mask=[None, "random"], grad="all", draws=20),
+    cause=wrong_survivors,
 )
 def test_the_kept_weights_are_rescaled_in_both_passes(attend, case):
     assume(case.keys <= case.channels)

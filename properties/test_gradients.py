@@ -34,10 +34,15 @@ def test_gradients_agree_with_the_oracle(attend, case):
 
 
 TIED = {"grad": "q k v", "scores": "zero", "values": "one_hot", "value_width": None}
+OTHER_WEIGHTS = "The backward pass uses other weights than the forward pass."
 
 
-@law("attention.adjoint", attention_cases(needs="backward", **TIED))
-@law("attention.adjoint", attention_cases(needs="backward bias", **TIED, bias="sunken", causal=False))
+@law("attention.adjoint", attention_cases(needs="backward", **TIED), cause=OTHER_WEIGHTS)
+@law(
+    "attention.adjoint",
+    attention_cases(needs="backward bias", **TIED, bias="sunken", causal=False),
+    cause=OTHER_WEIGHTS,
+)
 def test_dv_uses_the_weights_of_the_forward_pass(attend, case):
     inputs = case.inputs()
     result, expected = attend(inputs), attend.expect(inputs)

@@ -5,19 +5,22 @@ import torch
 from attnspec import assume, law
 from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import HIDING, MASK_ENCODINGS, attention_cases
+from attnspec.attention.hazard_faults import empty_row, overflow
 from attnspec.core.errors import OutOfMemory, Rejected
 
 EMPTYING = {"mask": "empty_rows", "mask_encoding": ["bool", "number", "infinite"], "values": "shifted"}
 
 
-@law("attention.empty_rows", attention_cases(needs="mask", **EMPTYING))
+@law("attention.empty_rows", attention_cases(needs="mask", **EMPTYING), cause=empty_row)
 @law(
     "attention.empty_rows",
     attention_cases(needs="causal more_queries", causal=True, queries=[3, 19, 200], values="shifted"),
+    cause=empty_row,
 )
 @law(
     "attention.empty_rows",
     attention_cases(needs="empty_sequences", lengths="some_empty", batch=2, values="shifted"),
+    cause=empty_row,
 )
 def test_a_row_with_no_key_is_zero(attend, case):
     inputs = case.inputs()
@@ -30,8 +33,8 @@ def test_a_row_with_no_key_is_zero(attend, case):
 HALF = {"needs": "float16", "dtype": "float16", "width": [16, 64], "keys": [2, 5, 70], "draws": 0}
 
 
-@law("accuracy.overflow", attention_cases(**HALF, scores="beyond_float16"))
-@law("accuracy.overflow", attention_cases(**HALF, scores="zero", values="near_float16_limit"))
+@law("accuracy.overflow", attention_cases(**HALF, scores="beyond_float16"), cause=overflow)
+@law("accuracy.overflow", attention_cases(**HALF, scores="zero", values="near_float16_limit"), cause=overflow)
 def test_float16_does_not_overflow_on_the_way_to_an_answer_that_fits(attend, case):
     inputs = case.inputs()
     overflowed = ~attend(inputs).output.isfinite() & Expected(inputs, attend.conventions).exact.has_keys

@@ -5,6 +5,7 @@ from torch import Tensor
 from attnspec import assert_within, law
 from attnspec.attention.cases import MASK_ENCODINGS, attention_cases
 from attnspec.attention.strides import LAYOUTS
+from attnspec.core.errors import Violation
 
 STRIDES = [f"{name} {layout}" for name in ("q", "k", "v", "all") for layout in LAYOUTS]
 DISTINCT = {"batch": 2, "kv_heads": [2, 3], "keys": [5, 17, 70], "queries": [None, 3, 19], "width": [3, 8]}
@@ -67,5 +68,7 @@ def test_the_inputs_are_left_as_they_were(attend, case):
         used["the upstream gradient"] = fresh["the upstream gradient"].clone()
         result.returned.gradients({result.slot("output")[0]: used["the upstream gradient"]})
     for name, tensor in used.items():
-        if isinstance(tensor, Tensor):
-            assert tensor.nan_to_num().equal(fresh[name].nan_to_num()), f"it overwrote {name}"
+        if isinstance(tensor, Tensor) and not tensor.nan_to_num().equal(fresh[name].nan_to_num()):
+            raise Violation(
+                f"it overwrote {name}", diagnosis=f"It writes into {name}, which is the caller's."
+            )

@@ -1,6 +1,7 @@
 """A multi-head module computes the formula and its gradients, however it stores its projections."""
 
 from attnspec import assert_within, assume, law
+from attnspec.core.errors import blaming
 from attnspec.mha import mha_cases
 
 MASKS = [None, "shared", "each", "bias"]
@@ -28,12 +29,17 @@ def test_the_gradients_agree_with_the_oracle(module, case):
     upstream = case.normal("upstream", *formula(case, scene, weights).shape) * formula.subject.real(scene)
     found = formula.gradients(case, scene, weights, upstream)
     for name, expected in formula.expect_gradients(case, scene, weights, upstream).items():
-        assert_within(found[name], expected, f"gradient of {name}")
+        with blaming(None if found[name].any() else f"No gradient flows into {name}."):
+            assert_within(found[name], expected, f"gradient of {name}")
 
 
 ONCE = {"batch": 1, "length": 3, "context": None, "causal": False, "mask": None, "padding": None}
 
 
-@law("mha.projections", mha_cases(**ONCE, matrices="dense", draws=0))
+def idle(module, *_):
+    return f"It holds {', '.join(module.idle)}, which never affects the output."
+
+
+@law("mha.projections", mha_cases(**ONCE, matrices="dense", draws=0), cause=idle)
 def test_every_projection_affects_the_output(module, case):
     assert not module.idle, f"rewriting {', '.join(module.idle)} never changes the output"

@@ -8,6 +8,8 @@ from attnspec.mha.subject import Path, within_noise
 
 CASES = {"mask": [None, "shared", "each", "bias"], "matrices": "dense"}
 REFERENCE = Path(grad=True)
+NO_GRAD = "Under no_grad it takes another path, which gives another answer."
+IN_TRAINING = "In training it takes another path, which gives another answer at dropout 0."
 KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 
 
@@ -16,7 +18,7 @@ def assert_same_on(path, name, module, case):
     assert_within(module(case, scene, path=path), module.settled(case, scene, REFERENCE), f"{name}, output")
 
 
-@law("mha.paths", mha_cases(**CASES, length=[1, 3, 8, 33], pairs=True, draws=0))
+@law("mha.paths", mha_cases(**CASES, length=[1, 3, 8, 33], pairs=True, draws=0), cause=NO_GRAD)
 def test_no_grad_gives_what_grad_gives(module, case):
     assert_same_on(Path(), "under no_grad", module, case)
 
@@ -27,7 +29,7 @@ def test_returning_the_weights_changes_nothing(module, case):
     assert_same_on(Path(grad=True, other_weights=True), "with its weights flag flipped", module, case)
 
 
-@law("mha.paths", mha_cases(**CASES))
+@law("mha.paths", mha_cases(**CASES), cause=IN_TRAINING)
 def test_training_at_dropout_zero_gives_what_eval_gives(module, case):
     assume(not any(hasattr(part, "running_mean") for part in module.module.modules()))
     scene, training = module.scene(case), Path(grad=True, training=True)

@@ -2,6 +2,7 @@
 
 from attnspec import law
 from attnspec.attention.cases import BIASES, ENCODINGS, HIDING, SCALES, SCORING, attention_cases
+from attnspec.core.errors import Violation
 
 BIASED = {"bias": BIASES, "bias_axes": ENCODINGS["bias_axes"]}
 FEW = {"keys": [2, 17, 70], "queries": [None, 3], "width": [3, 16], "value_width": None, "scores": "normal"}
@@ -39,4 +40,6 @@ def test_results_agree_with_the_oracle(attend, case):
 def test_the_output_has_the_shape_and_dtype_of_the_inputs(attend, case):
     output = attend(case.inputs()).output
     assert output.shape == (case.batch, case.heads, case.rows, case.channels)
-    assert output.dtype == case.torch_dtype, f"the output is {output.dtype} for {case.torch_dtype} inputs"
+    if output.dtype != case.torch_dtype:
+        message = f"the output is {output.dtype} for {case.torch_dtype} inputs"
+        raise Violation(message, diagnosis=f"The output is {output.dtype}, not cast to the inputs' dtype.")

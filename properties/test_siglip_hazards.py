@@ -9,9 +9,10 @@ PLAIN = {"lengths": "unit", "float32_scalars": False, "draws": 0}
 SEPARATED = {"n": [1, 2, 8], "width": 8, "rows": "axes", "t": [40.0, 100.0], "bias": [-20.0, -50.0]}
 TRAINING = {"dtype": "float32", "n": 64, "width": 16, "rows": "normal", "t": 10.0, "bias": -10.0}
 ALIGNED = 1 / 4
+CANCELS = "A tiny loss keeps only its absolute accuracy, as when large terms cancel."
 
 
-@law("siglip.tiny_loss", siglip_cases(**SEPARATED, **PLAIN, pairs=True))
+@law("siglip.tiny_loss", siglip_cases(**SEPARATED, **PLAIN, pairs=True), cause=CANCELS)
 def test_a_tiny_loss_keeps_its_relative_accuracy(loss, case):
     batch = loss.batch(case)
     expected, actual = loss.expect(batch), loss(batch).loss

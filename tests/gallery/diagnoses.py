@@ -13,7 +13,7 @@ TABLES = {
     "attention": rf"""
 backward_always_causal ; backward.*causal rule is applied ; ; {BACK}
 backward_default_scale ; backward.*whatever scale ; explicit scale ; {BACK}
-backward_drops_key_tail ; ; keys > 64.*not a multiple of 64 ; {BACK}
+backward_drops_key_tail ; ; keys > 128.*not a multiple of 128 ; {BACK}
 backward_in_bfloat16 ; backward.*bfloat16 ; ; {BACK}
 backward_redraws_dropout ; backward.*drop ; gradients.*dropout|dropout.*gradients ; {BACK}
 backward_without_cap_slope ; derivative of the cap ; a cap ; {BACK}
@@ -39,14 +39,14 @@ heads_merged_by_view ; merged by a reshape
 k_offset_ignored ; ; strides.*(offset|padded) ; layout|strides
 key_mask_on_first_row ; ; mask axes.*1S
 last_key_of_full_tile ; last key ; keys a multiple of 64
-lone_last_key_dropped ; last key ; one more than a multiple of 64
+lone_last_key_dropped ; last key ; one more than a multiple of 128
 mask_assumed_packed ; ; strides.*mask ; layout|strides
 mask_of_first_head ; first head's mask
 output_has_query_width ; width of q ; value width (other|differ) ; shape
 output_left_in_float32 ; float32 ; float16 or bfloat16
-output_not_rescaled ; output.*not rescaled ; keys > 64
+output_not_rescaled ; output.*not rescaled ; keys > 32
 q_assumed_packed ; ; strides.*\bq\b ; layout|strides
-query_tail_unwritten ; ; queries > 64.*not a multiple of 64
+query_tail_unwritten ; ; queries > 128.*not a multiple of 128
 raises_past_a_tile ; ; mask.*keys > 32 ; raises
 sinks_by_kv_head ; sink of its first ; sinks.*per key head > 1
 softmax_over_queries ; softmax runs over the queries
@@ -157,7 +157,7 @@ sees_one_ahead ; sees one key too many|also sees key i\+1
 window_ignores_corner ; window.*top left ; window.*more (keys|queries)
 window_of_zero_unbounded ; window is not applied|reach of zero ; window \(\(0,
 window_one_short ; lacks its leftmost
-window_rounded_to_tile ; ; window.*keys > 6\d
+window_rounded_to_tile ; ; window.*keys > 1[23]\d
 window_sides_swapped ; sides are swapped
 causal_written_into_mask ; (writes|overwr).*mask
 history_cut_off ; ; keys > 512
@@ -220,7 +220,7 @@ NoLogSoftmax ; raw logits
 ShiftedTwice ; shifted (again|twice)
 TargetsCrossRows ; next row ; batch > 1
 CacheIsNeverRead ; cache is (ignored|never read)
-ChunksAreUnmasked ; cache.*(future|causal) ; split (chunks|every)
+ChunksAreUnmasked ; cache.*(future|causal) ; split (chunks|every) ; cache
 IgnoresPadding ; padding.*(not applied|ignored|hides nothing) ; padding (left|both) ; {LEAK}
 LayersShareACache ; cache.*\.1\b ; ; cache
 PaddingPoisons ; NaN ; padding (left|both) ; {LEAK}

@@ -156,15 +156,39 @@ class AttentionCase(Case):
         for name, dull in {"scores": ("integers", "zero"), "values": ("integers",)}.items():
             if getattr(self, name) in dull and "normal" in axes.get(name, ()):
                 lively = lively.but(**{name: "normal"})
-        return [self, lively, lively.but(seed=self.seed + 2)]
+        dense = lively.scores == "sparse" and "normal" in axes.get("scores", ())  # sparse ones skip channels
+        return [self, lively, lively.but(seed=self.seed + 2, scores="normal" if dense else lively.scores)]
 
     def relations(self) -> list[tuple[str, Callable[[Any], bool], dict[str, Any]]]:
         level = {"queries": None, "keys": max(self.rows, self.keys)}
-        if self.rows == self.keys:
-            return []
-        if self.rows < self.keys:
-            return [("more keys than queries", lambda case: case.rows < case.keys, level)]
-        return [("more queries than keys", lambda case: case.rows > case.keys, level)]
+        every: list[tuple[str, Callable[[Any], bool], dict[str, Any]]] = [
+            ("more keys than queries", lambda case: case.rows < case.keys, level),
+            ("more queries than keys", lambda case: case.rows > case.keys, level),
+            (
+                "a value width other than the head width",
+                lambda c: c.channels != c.width,
+                {"value_width": None},
+            ),
+        ]
+        return [(text, holds, undone) for text, holds, undone in every if holds(self)]
+
+    def uses(self, name: str, off: Any) -> bool:
+        return super().uses(name, off) or (name == "bias" and self.additive_mask)
+
+    def wider(self, name: str) -> list[tuple[str, Callable[[Any], bool]]]:
+        def any_of(*names: str) -> Callable[[Any], bool]:
+            return lambda case: any(getattr(case, name) for name in names)
+
+        groups = {
+            "the causal rule or a window": ("causal", "window"),
+            "hidden keys": ("causal", "window", "mask", "padding", "lengths"),
+        }
+        wider = [(text, any_of(*names)) for text, names in groups.items() if name in names]
+        if name == "queries" and self.rows != self.keys:
+            wider.append(("unequal numbers of queries and keys", lambda case: case.rows != case.keys))
+        if name in ("kv_heads", "group"):
+            wider.append(("heads > 1", lambda case: case.heads > 1))
+        return wider
 
     def size(self, name: str) -> int:
         return {"queries": self.rows, "value_width": self.channels}.get(name) or super().size(name)

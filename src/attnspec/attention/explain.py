@@ -3,34 +3,46 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from attnspec.attention import values
+from attnspec.attention.backward_faults import BACKWARD_FAULTS, WrongWay, recomputed
 from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import AttentionCase
-from attnspec.attention.faults import FAULTS, OPTION_FAULTS, Fault
+from attnspec.attention.faults import FAULTS, Fault, unmasked
 from attnspec.attention.inputs import Inputs
-from attnspec.attention.oracle import Backward, Forward, Upstream
+from attnspec.attention.numeric_faults import NUMERIC_FAULTS
+from attnspec.attention.option_faults import OPTION_FAULTS
+from attnspec.attention.oracle import Forward, Upstream
 from attnspec.core.boundary import Boundary
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import Discard, Misshapen, Rejected
+from attnspec.core.evidence import FEWEST_WITNESSES, reproduces
 from attnspec.core.trial import trial
 
 if TYPE_CHECKING:
     from attnspec.attention.subject import Attend
 
-FEWEST_WITNESSES = 3
-# An explanation has no bound of its own, so beyond the oracle's it may miss this share of what it explains.
-UNEXPLAINED = 0.01
+InputsOf = Callable[[AttentionCase], Inputs]
 LSE_FAULTS: dict[str, Callable[[Forward], Tensor]] = {
     "is a logarithm to base 2": lambda f: f.lse / torch.tensor(2.0).double().log(),
     "leaves out the sink": lambda f: f.lse + (-f.sink_weight).log1p(),
     "leaves out the row's maximum": lambda f: f.log_total,
     "is only the row's maximum": lambda f: f.peak,
+    "passes through bfloat16": lambda f: f.lse.bfloat16().double(),
+    "passes through float16": lambda f: f.lse.half().double(),
 }
+WEIGHT_FAULTS: dict[str, Callable[[Forward], Tensor]] = {
+    "are the mean over the heads": lambda f: f.weights.mean(1, keepdim=True).expand_as(f.weights),
+    "come from the scores before any key is hidden": lambda f: unmasked(f).softmax(-1),
+    "are the scores before the softmax": unmasked,
+}
+RETURNED = {"lse": ("log-sum-exp", LSE_FAULTS, "is not"), "weights": ("weights", WEIGHT_FAULTS, "are not")}
 
 
 @dataclass(frozen=True)
@@ -48,43 +60,54 @@ class Witness:
         return {name for name, (actual, right) in self.results.items() if not right.admits(actual)}
 
     def fits(self, name: str, other: Tensor | None) -> bool:
-        """Whether the result `name` is `other`, which is not the right answer."""
-        actual, right = self.results[name]
-        if other is None or other.shape != actual.shape:
-            return False
-        gap = (other - right.value).abs().where(right.bound.isfinite(), 0).amax()
-        return bool(gap > 0) and Bounded(other, right.bound + UNEXPLAINED * gap).admits(actual)
+        return reproduces(other, *self.results[name])
 
-    def gradients_under(self, fault: Fault) -> dict[str, Tensor]:
+    def gradients_under(self, fault: Fault, saved: bool) -> dict[str, Tensor]:
+        """`saved`: as in flash kernels, the weights are recomputed from the right row sums."""
+        changes = fault.changes(self.inputs)
+        if not changes:
+            return {}
+        return self.gradients_by(
+            lambda f, up: recomputed(
+                Forward(f.inputs.but(**changes), self.conventions), f if saved else None, up
+            )
+        )
+
+    def gradients_by(self, wrong_way: WrongWay) -> dict[str, Tensor]:
         assert self.upstream is not None
         with contextlib.suppress(RuntimeError):
-            changed = self.inputs.but(**fault.changes(self.inputs))
-            backward = Backward(Forward(changed, self.conventions), self.upstream)
-            return {f"d{name}": gradient for name, gradient in backward.gradients.items()}
+            return {f"d{name}": x for name, x in wrong_way(self.expected.exact, self.upstream).items()}
         return {}
 
 
-def explain(attend: "Attend", case: AttentionCase, boundary: Boundary) -> str | None:
-    witnesses = [found for fresh in fresh_cases(attend, case, boundary) if (found := witness(attend, fresh))]
+def explain(
+    attend: "Attend", case: AttentionCase, boundary: Boundary, inputs_of: InputsOf = AttentionCase.inputs
+) -> str | None:
+    fresh = (witness(attend, fresh, inputs_of) for fresh in fresh_cases(attend, case, boundary))
+    witnesses = list(islice(filter(None, fresh), FEWEST_WITNESSES + 1))
     if len(witnesses) < FEWEST_WITNESSES:
         return None
     wrong = set.union(*(w.wrong for w in witnesses))
     if "output" in wrong:
-        return first(f.diagnosis for f in (*FAULTS, *OPTION_FAULTS) if explains_output(f, witnesses))
-    if wrong == {"lse"}:
+        faults = chain(FAULTS, OPTION_FAULTS, scale_faults(witnesses[0]), NUMERIC_FAULTS)
+        named = first(fault.diagnosis for fault in faults if explains_output(fault, witnesses))
+        return named or explain_nan(witnesses)
+    if wrong in ({"lse"}, {"weights"}):
+        (name,) = wrong
+        noun, wrong_ways, otherwise = RETURNED[name]
         fitting = (
-            k for k, f in LSE_FAULTS.items() if all(w.fits("lse", f(w.expected.exact)) for w in witnesses)
+            k for k, f in wrong_ways.items() if all(w.fits(name, f(w.expected.exact)) for w in witnesses)
         )
-        return f"The output is right, but the returned log-sum-exp {first(fitting) or 'is not'}."
-    if wrong == {"weights"}:
-        return "The output is right, but the returned weights are not."
+        return f"The output is right, but the returned {noun} {first(fitting) or otherwise}."
     if wrong & {"lse", "weights"}:
         return None
-    return f"The forward pass is right. {explain_gradients(sorted(wrong), witnesses)}"
+    return (
+        f"The forward pass is right. {explain_nan(witnesses) or explain_gradients(sorted(wrong), witnesses)}"
+    )
 
 
 def first(diagnoses: Iterator[str]) -> str | None:
-    """Explanations that fit every witness describe the same behaviour, and the usual ones are listed first."""
+    """Explanations that fit every witness describe one behaviour, and the usual ones come first."""
     return next(diagnoses, None)
 
 
@@ -92,23 +115,63 @@ def explains_output(fault: Fault, witnesses: list[Witness]) -> bool:
     return all(w.fits("output", fault.output(w.inputs, w.conventions)) for w in witnesses)
 
 
+def scale_faults(w: Witness) -> Iterator[Fault]:
+    """The scale that best fits one witness, for the others to confirm."""
+    actual, right = w.results["output"]
+
+    def misfit(factor: float) -> float:
+        output = Forward(w.inputs.but(scale=factor * w.inputs.effective_scale), w.conventions).output
+        return float((output - actual).where(right.bound.isfinite(), 0).norm())
+
+    best = 1.0
+    for step in (2.0, 1.1, 1.01, 1.001):
+        while 2**-8 < best < 2**8 and (better := min(best, best * step, best / step, key=misfit)) != best:
+            best = better
+    factor, scale = float(f"{best:.3g}"), float(f"{best * w.inputs.effective_scale:.3g}")
+    yield Fault(
+        "scale",
+        f"The scale is {factor:g} times what it should be.",
+        lambda i: {"scale": factor * i.effective_scale},
+    )
+    yield Fault("scale", f"The scale is {scale:g}, whatever the head width.", lambda _: {"scale": scale})
+
+
+def explain_nan(witnesses: list[Witness]) -> str | None:
+    if any(w.results[name][0].isfinite().all() for w in witnesses for name in w.wrong):
+        return None
+    if any(w.expected.exact.has_keys.all() for w in witnesses):
+        return "The wrong results are NaN or infinite."
+    return (
+        "Each call that failed has a row with no visible key, and NaN in results that belong to other rows."
+    )
+
+
 def explain_gradients(wrong: list[str], witnesses: list[Witness]) -> str:
-    names = ", ".join(wrong)
     if all(not w.results[name][0].any() for w in witnesses for name in w.wrong):
         return f"No gradient flows into {', '.join(name[1:] for name in wrong)}."
 
-    def explains(fault: Fault) -> bool:
-        return all(w.fits(name, w.gradients_under(fault).get(name)) for w in witnesses for name in w.wrong)
+    def explains(gradients: Callable[[Witness], dict[str, Tensor]]) -> bool:
+        under = ((w, gradients(w)) for w in witnesses)
+        return all(w.fits(name, found.get(name)) for w, found in under for name in w.wrong)
 
-    if cause := first(fault.diagnosis for fault in (*FAULTS, *OPTION_FAULTS) if explains(fault)):
-        return f"In the backward pass alone: {cause[0].lower()}{cause[1:]}"
-    return f"The backward pass gets {names} wrong."
+    for diagnosis, gradients in BACKWARD_FAULTS.items():
+        if explains(partial(Witness.gradients_by, wrong_way=gradients)):
+            return diagnosis
+    for fault in (*FAULTS, *OPTION_FAULTS):
+        if any(
+            explains(partial(Witness.gradients_under, fault=fault, saved=saved)) for saved in (False, True)
+        ):
+            return f"In the backward pass alone: {fault.diagnosis[0].lower()}{fault.diagnosis[1:]}"
+    return f"The backward pass gets {', '.join(wrong)} wrong."
 
 
 def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> Iterator[AttentionCase]:
     """Larger and livelier than the counterexample, on which many explanations would agree."""
-    for step in range(1, 7):
-        fresh = case.but(seed=case.seed + step, grad=case.grad and "all", values="normal")
+    for attempt in range(12):
+        step = attempt % 6 + 1
+        fresh = case.but(seed=case.seed + attempt + 1, grad=case.grad and "all")
+        if case.values not in ("large", "tiny"):
+            fresh = fresh.but(values="normal")
         if case.scores in ("integers", "zero"):
             fresh = fresh.but(scores="normal")
         grown = {"width": step + 2, "keys": step + 3, "batch": step % 2 + 1, "kv_heads": step % 3 + 1}
@@ -120,10 +183,10 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
         yield fresh
 
 
-def witness(attend: "Attend", case: AttentionCase) -> Witness | None:
-    inputs, upstream = case.inputs(), None
+def witness(attend: "Attend", case: AttentionCase, inputs_of: InputsOf) -> Witness | None:
     try:
         with trial(case):
+            inputs, upstream = inputs_of(case), None
             result, expected = attend(inputs), attend.expect(inputs)
             results = {n: (result[n], getattr(expected, n)) for n in ("output", *inputs.form.returns)}
             if case.wrt:

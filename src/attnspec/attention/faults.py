@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.attention.inputs import Inputs, Window
+from attnspec.attention.inputs import Inputs
 from attnspec.attention.oracle import Forward
 
 
@@ -137,7 +137,7 @@ FAULTS = (
     Fault("causal_ignored", "The causal rule is not applied.", lambda _: {"causal": False}),
     Fault("mask_ignored", "The mask is not applied.", lambda _: {"mask": None, "bias": None}),
     Fault("padding_ignored", "The padding is not applied.", lambda _: {"padding": None}),
-    Fault("edge_too_late", "The edge is off by one: each query sees one key too many.", edge(1)),
+    Fault("edge_too_late", "The edge is off by one: query i also sees key i+1.", edge(1)),
     Fault("edge_too_early", "The edge is off by one: no query sees its own key.", edge(-1)),
     Fault(
         "bias_scaled",
@@ -153,98 +153,6 @@ FAULTS = (
     Fault("keys_cycled", "Keys are shared as 0,1,0,1, but values as 0,0,1,1.", regrouped(cycled, in_blocks)),
     Fault(
         "values_cycled", "Values are shared as 0,1,0,1, but keys as 0,0,1,1.", regrouped(in_blocks, cycled)
-    ),
-)
-
-
-def without(option: str, diagnosis: str) -> Fault:
-    return Fault(f"{option}_ignored", diagnosis, lambda _: {option: None})
-
-
-def changed(option: str, diagnosis: str, change: Callable[[Any, Inputs], Any]) -> Fault:
-    """`change` takes the option's value, and applies only where the option is given."""
-    return Fault(
-        option, diagnosis, lambda i: {} if (x := getattr(i, option)) is None else {option: change(x, i)}
-    )
-
-
-def widened(left: int, right: int) -> Callable[[Window, Inputs], Window]:
-    return lambda w, _: (None if w[0] is None else w[0] + left, None if w[1] is None else w[1] + right)
-
-
-def as_bias(inputs: Inputs) -> dict[str, Any]:
-    return {} if inputs.mask is None else {"mask": None, "bias": inputs.mask.to(inputs.q.dtype)}
-
-
-def other_corner(inputs: Inputs) -> dict[str, Any]:
-    return {"offset": inputs.k.shape[2] - inputs.q.shape[2]}
-
-
-def capped(f: Forward, scores: Tensor) -> Tensor:
-    cap = f.inputs.softcap
-    return scores if cap is None else cap * torch.tanh(scores / cap)
-
-
-def mixed(f: Forward, scores: Tensor) -> Tensor:
-    return scores.masked_fill(f.hidden, -math.inf).softmax(-1).nan_to_num() @ f.v
-
-
-def biased(f: Forward) -> Tensor:
-    return f.products if f.bias is None else f.products + f.bias
-
-
-# Faults in the options that only attention functions have.
-OPTION_FAULTS = (
-    Fault("always_causal", "The causal rule is applied though it is off.", lambda _: {"causal": True}),
-    Fault("bottom_right", "The edge starts from the bottom right corner, not the top left.", other_corner),
-    Fault("top_left", "The edge starts from the top left corner, with no offset.", lambda _: {"offset": 0}),
-    Fault("uniform", "Every visible key gets the same weight.", lambda _: {"scale": 0.0, "bias": None}),
-    Fault("zeros", "The output is zero.", result=lambda f: torch.zeros_like(f.output)),
-    Fault(
-        "scale_value_width",
-        "The scores are divided by √(value width), not √(head width).",
-        lambda i: {"scale": i.v.shape[3] ** -0.5},
-    ),
-    changed("scale", "The sign of the scale is lost.", lambda scale, _: abs(scale)),
-    changed("scale", "The scale multiplies the default scale.", lambda scale, i: scale / i.q.shape[3] ** 0.5),
-    changed(
-        "scale", "The scores are divided by the scale, not multiplied.", lambda scale, _: 1 / (scale or 1)
-    ),
-    changed("mask", "The mask is inverted.", lambda mask, _: ~mask),
-    changed("mask", "The mask is transposed.", lambda mask, _: mask.mT),
-    changed("mask", "Every head uses the first head's mask.", lambda mask, _: mask[:, :1]),
-    changed("mask", "Every sample uses the first sample's mask.", lambda mask, _: mask[:1]),
-    Fault("mask_added", "A boolean mask is added to the scores as 1 and 0.", as_bias),
-    changed("bias", "Any non-zero bias hides its key.", lambda bias, _: (bias == 0).to(bias).log()),
-    changed(
-        "bias", "The bias is cast to bool, so zero hides a key.", lambda bias, _: (bias != 0).to(bias).log()
-    ),
-    changed(
-        "bias", "The bias is not converted to base 2 with the scores.", lambda bias, _: bias * math.log(2)
-    ),
-    changed("padding", "Every sample uses the first sample's padding.", lambda padding, _: padding[:1]),
-    without("key_lengths", "The lengths of the keys are not applied."),
-    changed("key_lengths", "The key just past each sample's length is visible.", lambda n, _: n + 1),
-    without("window", "The window is not applied."),
-    changed("window", "The window reaches one key too far back.", widened(1, 0)),
-    changed("window", "The window lacks its leftmost key.", widened(-1, 0)),
-    changed("window", "The window reaches one key too far ahead.", widened(0, 1)),
-    changed("window", "The window lacks its rightmost key.", widened(0, -1)),
-    changed("window", "The window's sides are swapped.", lambda window, _: window[::-1]),
-    without("softcap", "The cap is not applied."),
-    changed("softcap", "The cap comes before the scale.", lambda cap, i: cap * abs(i.effective_scale) or cap),
-    Fault(
-        "cap_after_bias", "The cap squeezes the bias too.", result=lambda f: mixed(f, capped(f, biased(f)))
-    ),
-    Fault(
-        "cap_after_mask",
-        "The cap comes after the mask, which turns -inf into a finite score.",
-        result=lambda f: capped(f, biased(f).masked_fill(f.hidden, -math.inf)).softmax(-1) @ f.v,
-    ),
-    without("sinks", "The sinks are not applied."),
-    changed("sinks", "The sink is counted twice.", lambda sinks, _: sinks.double() + math.log(2)),
-    changed(
-        "sinks", "The sink is multiplied by the scale.", lambda sinks, i: sinks.double() * i.effective_scale
     ),
 )
 

@@ -11,6 +11,7 @@ from attnspec.attention.arguments import lengths_of, parameter_of, spell, stride
 from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import AttentionCase
 from attnspec.attention.explain import explain
+from attnspec.attention.history import unsteadiness
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.oracle import Upstream
 from attnspec.attention.recover import attention_matrices
@@ -145,6 +146,9 @@ class Attend(Subject):
 
     def explain(self, case: AttentionCase, boundary: Boundary) -> str | None:
         return explain(self, case, boundary)
+
+    def unsteadiness(self, case: AttentionCase) -> str | None:
+        return unsteadiness(self, case)
 
     def illustrate(self, case: AttentionCase) -> dict[str, Any]:
         return attention_matrices(self, case)

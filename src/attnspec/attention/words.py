@@ -27,7 +27,6 @@ OPTIONS = {
     "training": "training off",
     "float32_bias": "a float32 bias",
     "grad": "gradients required",
-    "returns": "extra results asked for",
     "strides": "unusual strides",
     "axes": "fewer axes",
 }
@@ -43,6 +42,8 @@ MOST_LISTED = 4
 def describe(name: str, failing: list[Any], every: bool) -> str | None:
     """None where the field does not cause the fault, and only lets it be seen."""
     listed = ", ".join(map(str, failing[:MOST_LISTED])) + (", …" if len(failing) > MOST_LISTED else "")
+    if every:
+        return OPTIONS.get(name)
     if name == "scores":
         extreme = not {"normal", "sparse", "positive", "tiny"} & set(failing)
         return (
@@ -52,6 +53,8 @@ def describe(name: str, failing: list[Any], every: bool) -> str | None:
         )
     if name == "values":
         return f"{listed} values" if set(failing) <= {"large", "tiny"} else None
+    if name == "returns":
+        return f"{listed} asked for"
     if name not in OPTIONS:
         return f"{name.replace('_', ' ')} {listed}"
-    return OPTIONS[name] if every or name == "grad" else f"{OPTIONS[name]} ({listed})"
+    return None if name == "grad" else f"{OPTIONS[name]} ({listed})"

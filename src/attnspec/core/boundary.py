@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields
+from itertools import cycle, islice
 from typing import Any
 
 from attnspec.core.cases import Axes, Case
@@ -10,6 +11,8 @@ from attnspec.core.subject import Subject
 
 Verdict = Callable[[Case], bool | None]  # whether a case fails; None if it could not be judged
 MOST_WORK = 30_000  # for a trial larger than the counterexample
+FRESH, FRESH_WORK = 12, 6_000  # of the cases that try to refute each condition
+SMALL = 20  # sizes up to this keep those cases cheap
 TILES = (8, 16, 32, 64, 128, 256)
 
 
@@ -17,6 +20,8 @@ TILES = (8, 16, 32, 64, 128, 256)
 class Condition:
     text: str
     holds: Callable[[Case], bool]
+    field: str = ""  # the one that it is about
+    weaker: "Condition | None" = None  # what is left of it if it proves too narrow
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Boundary:
 
     @property
     def texts(self) -> list[str]:
-        return [condition.text for condition in self.conditions if condition.text]
+        return [condition.text for condition in self.conditions]
 
 
 class Survey:
@@ -62,10 +67,42 @@ class Survey:
         self.add(self.dtype())
         for text, holds, undone in case.relations():
             if self.fails(**undone) is False:
-                self.add([Condition(text, holds)])
+                self.add([Condition(text, holds, next(iter(undone)))])
         for name in case.ladders:
             self.add(self.size(name))
+        # A tiny case needs much that the fault does not, so each condition must survive other cases.
+        self.conditions = [condition for condition in self.conditions if condition.text]
+        for condition in list(self.conditions):
+            place = self.conditions.index(condition)
+            del self.conditions[place]
+            wider = (Condition(*reading, condition.field) for reading in case.wider(condition.field))
+            readings = filter(None, (condition, condition.weaker, *wider))
+            told = Boundary(self.conditions).texts
+            standing = (one for one in readings if one.text not in told and not self.refuted(one))
+            self.conditions[place:place] = islice(standing, 1)
         return Boundary(self.conditions)
+
+    def refuted(self, condition: Condition) -> bool:
+        return any(map(self.verdict, self.fresh_without(condition)))
+
+    def fresh_without(self, condition: Condition) -> Iterator[Case]:
+        """Cases that meet every condition but this one, with about half of their fields drawn anew."""
+        rng, others = self.failing.random(condition.text), Boundary(self.conditions)
+        affordable = max(FRESH_WORK, 2 * self.failing.work())
+
+        def changed(case: Case, name: str, value: Any) -> Case | None:
+            case = self.subject.adapt(case.but(**{name: value}))
+            fits = case.work() <= affordable and not condition.holds(case) and others.holds(case)
+            return case if fits and self.subject.takes(case) else None
+
+        values = self.axes.get(condition.field, ())
+        starts = [case for value in values if (case := changed(self.failing, condition.field, value))]
+        for seed, case in zip(range(FRESH), cycle(rng.sample(starts, len(starts))), strict=False):
+            for name, values in rng.sample(list(self.axes.items()), len(self.axes) // 2):
+                if name in case.ladders:  # small sizes are cheap, and the likeliest to have been overlooked
+                    values = tuple(size for size in values if (size or 0) <= SMALL) or values
+                case = changed(case, name, rng.choice(values)) or case
+            yield case.but(seed=seed)
 
     def add(self, conditions: Iterable[Condition]) -> None:
         self.conditions += list(conditions)
@@ -78,9 +115,13 @@ class Survey:
         outcomes = {value: self.fails(**{name: value}) for value in values if value != off}
         failing = [getattr(self.failing, name), *(value for value, fails in outcomes.items() if fails)]
         failing = list(dict.fromkeys(failing))
-        text = self.failing.describe(name, failing, every=False not in outcomes.values())
-        if text is not None:
-            yield Condition(text, lambda case: getattr(case, name) != off)
+        passing = [off, *(value for value, fails in outcomes.items() if fails is False)]
+        some, every = (self.failing.describe(name, failing, every) for every in (False, True))
+        used = Condition(every, lambda case: case.uses(name, off), name) if every else None
+        if some and (not used or len(passing) > max(1, len(failing) / 2)):
+            yield Condition(some, lambda case: getattr(case, name) not in passing, name, used)
+        elif used:
+            yield used
 
     def dtype(self) -> Iterator[Condition]:
         """A coarser dtype may pass only because its bound is wider, so it is no evidence."""
@@ -91,7 +132,7 @@ class Survey:
         right = [dtype for dtype, fails in outcomes.items() if fails is False and roundoff[dtype] < coarsest]
         if right:
             text = f"{' or '.join(failing)} (not {' or '.join(right)})"
-            yield Condition(text, lambda case: case.dtype not in right)
+            yield Condition(text, lambda case: case.dtype not in right, "dtype")
 
     def size(self, name: str) -> Iterator[Condition]:
         own = getattr(self.failing, name)
@@ -111,15 +152,21 @@ class Survey:
         failing = [size for size, fails in outcomes.items() if fails]
         least, noun = min(failing), self.failing.noun(name)
         if own == 1 and len(failing) == 1 and len(passing) > 1:
-            yield Condition(f"{noun} = 1", lambda case: case.size(name) == 1)
+            yield Condition(f"{noun} = 1", lambda case: case.size(name) == 1, name)
         if smaller := [size for size in passing if size < least]:
             most = max(smaller)
             while least - most > 1 and (fails := fails_at(middle := (least + most) // 2)) is not None:
                 most, least = (most, middle) if fails else (middle, least)
             text = "" if self.failing.is_obvious(name, most) else f"{noun} > {most}"
-            yield Condition(text, lambda case: case.size(name) > most)
+            yield Condition(text, lambda case: case.size(name) > most, name)
         if later := [size for size in passing if size > least]:
-            yield from periodic(name, noun, failing, later)
+            # The ladder skips most multiples of a tile, and they tell one tile from another.
+            outcomes |= {size: fails_at(size) for tile in TILES if (size := later[0] + tile) < 2 * later[0]}
+            outcomes = {
+                size: fails for size, fails in outcomes.items() if size >= least and fails is not None
+            }
+            failing, passing = ([n for n in outcomes if outcomes[n] is fails] for fails in (True, False))
+            yield from periodic(name, noun, failing, passing)
 
 
 def periodic(name: str, noun: str, failing: list[int], passing: list[int]) -> Iterator[Condition]:
@@ -137,4 +184,4 @@ def periodic(name: str, noun: str, failing: list[int], passing: list[int]) -> It
 
 
 def remainder_condition(text: str, name: str, tile: int, rule: Callable[[int], bool]) -> Condition:
-    return Condition(text, lambda case: rule(case.size(name) % tile))
+    return Condition(text, lambda case: rule(case.size(name) % tile), name)

@@ -79,6 +79,14 @@ class Case:
         """Facts that involve several fields: in words, as a test, and the change that undoes each."""
         return []
 
+    def uses(self, name: str, off: Any) -> bool:
+        """Whether an option is on, through its own field or another."""
+        return bool(getattr(self, name) != off)
+
+    def wider(self, name: str) -> list[tuple[str, Callable[[Any], bool]]]:
+        """Weaker conditions, in words and as a test, for when one on this field proves too narrow."""
+        return []
+
     def size(self, name: str) -> int:
         size: int = getattr(self, name)
         return size
@@ -91,8 +99,10 @@ class Case:
         return False
 
     def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
-        """An option in words, given the values of it that fail, and whether those are all that were tried."""
-        return self.noun(name) if failing == [True] else f"{self.noun(name)} {' or '.join(map(str, failing))}"
+        """An option in words: the values of it that fail, or with `every`, any use of it."""
+        if every:
+            return self.noun(name) if isinstance(failing[0], bool) else None
+        return f"{self.noun(name)} {' or '.join(map(str, failing))}"
 
 
 @dataclass(frozen=True)

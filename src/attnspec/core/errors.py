@@ -1,5 +1,7 @@
 """The one error that users see, and the signals that end a single case."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -44,3 +46,13 @@ def assume(condition: object) -> None:
     """Skip the current case unless `condition` holds."""
     if not condition:
         raise Discard
+
+
+@contextlib.contextmanager
+def blaming(diagnosis: str | None) -> Iterator[None]:
+    """A violation inside this proves the `diagnosis`."""
+    try:
+        yield
+    except Violation as violation:
+        violation.evidence["diagnosis"] = diagnosis
+        raise

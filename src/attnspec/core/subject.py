@@ -129,6 +129,10 @@ class Subject:
         """The named fault that accounts for a failure of `assert_agrees`, once fresh inputs confirm it."""
         return None
 
+    def unsteadiness(self, case: Any) -> str | None:
+        """What else than `case` decides its result, if anything does: chance, or an earlier call."""
+        return None
+
     def illustrate(self, case: Any) -> dict[str, Any]:
         """Anything more that a report should show beside a counterexample."""
         return {}

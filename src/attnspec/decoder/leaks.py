@@ -96,7 +96,8 @@ def assert_blind(
     if size := steady_gradient(model, case, inputs, hidden, watched):
         layers = outputs_of(model, case, inputs)
         layer = next((n for n in layers if steady_gradient(model, case, inputs, hidden, watched, n)), None)
-        raise Violation(f"the logits send a gradient of {size:.2g} to {source}", diagnosis=blame(layer))
+        faint = f"The leak lies below the rounding noise, and only a gradient shows it. {blame(layer) or ''}"
+        raise Violation(f"the logits send a gradient of {size:.2g} to {source}", diagnosis=faint.strip())
 
 
 def blame(layer: str | None) -> str | None:

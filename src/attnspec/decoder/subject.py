@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.core.compare import Bounded, as_float64, assert_within
+from attnspec.core.evidence import randomness
 from attnspec.core.modules import ModuleSubject
 from attnspec.core.options import Options
 from attnspec.core.precision import precision_of
@@ -127,6 +128,10 @@ class Decode(ModuleSubject):
 
     def exercise(self, case: DecoderCase) -> None:
         self.call(case, self.inputs(case), self.ready(case))
+
+    def unsteadiness(self, case: DecoderCase) -> str | None:
+        inputs = self.inputs(case)
+        return randomness(lambda seed: self.logits(case.but(seed=seed, training=False), inputs))
 
     def neighbours(self, case: DecoderCase) -> list[nn.Module]:
         if case.dtype not in self.jittered:

@@ -15,6 +15,7 @@ from attnspec.attention.oracle import visibility
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.compare import Bounded, as_float64
 from attnspec.core.errors import AuditError, Misshapen, Undecided, assume
+from attnspec.core.evidence import randomness
 from attnspec.core.modules import ModuleSubject
 from attnspec.core.options import Options
 from attnspec.core.subject import C
@@ -214,6 +215,13 @@ class MultiHead(ModuleSubject):
     def rounding(self, case: MhaCase, scene: Scene, output: Tensor) -> Bounded:
         """The part of the noise that needs no second run, which a random module would inflate."""
         return within_noise(lambda _: {"output": output}, case, scene, self.real(scene))["output"]
+
+    def unsteadiness(self, case: MhaCase) -> str | None:
+        def output(seed: int) -> Tensor:
+            torch.manual_seed(seed)
+            return self(case, self.scene(case))
+
+        return randomness(output)
 
     def exercise(self, case: MhaCase) -> None:
         self(case, self.scene(case), path=Path(grad=True))

@@ -1,12 +1,15 @@
 """Gives each finding its cause, and groups the clauses that one cause breaks."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from attnspec.core.boundary import Boundary, Survey, Verdict
+from attnspec.core.boundary import Boundary, Survey
 from attnspec.core.cases import Axes, Case
 from attnspec.core.errors import Discard, Rejected, Undecided
+from attnspec.core.evidence import fails
 from attnspec.core.laws import Body, Law
 from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
@@ -27,6 +30,12 @@ class Failure:
 
 def diagnose(checks: list[Check], laws: list[Law], subject: Subject) -> list[Check]:
     """The checks in the same order. The first of each group gets the cause, and the rest point to it."""
+    done = {check.clause: check for _, group in causes(checks, laws, subject) for check in group}
+    return with_equal_messages_joined([done.get(check.clause, check) for check in checks])
+
+
+def causes(checks: list[Check], laws: list[Law], subject: Subject) -> Iterator[tuple[Boundary, list[Check]]]:
+    """For each cause, its boundary and the checks that it breaks, the plainest first."""
     by_name = {law.name: law for law in laws}
     pending = [
         failure_of(check, by_name[check.counterexample["law"]], subject)
@@ -34,19 +43,15 @@ def diagnose(checks: list[Check], laws: list[Law], subject: Subject) -> list[Che
         if check.counterexample and check.counterexample.get("law") in by_name
     ]
     pending.sort(key=lambda f: (f.check.status, not f.check.diagnosis, not f.general, *size_of(f.check)))
-    done: dict[str, Check] = {}
     while pending:
         leader, *others = pending
         boundary, check = explained(leader, laws, subject)
-        done[check.clause], pending = check, []
-        for other in others:
-            if shares_cause(other, leader, boundary):
-                done[other.check.clause] = replace(
-                    other.check, diagnosis=check.diagnosis, same_cause_as=check.clause
-                )
-            else:
-                pending.append(other)
-    return with_equal_messages_joined([done.get(check.clause, check) for check in checks])
+        same = [other.check for other in others if shares_cause(other, leader, boundary)]
+        pending = [other for other in others if other.check not in same]
+        yield (
+            boundary,
+            [check, *(replace(c, diagnosis=check.diagnosis, same_cause_as=check.clause) for c in same)],
+        )
 
 
 def with_equal_messages_joined(checks: list[Check]) -> list[Check]:
@@ -73,38 +78,50 @@ def failure_of(check: Check, law: Law, subject: Subject) -> Failure:
 
 
 def verdict_of(body: Body, subject: Subject, case: Case) -> bool | None:
-    try:
-        with trial(case):
-            body(subject, case)
-    except AssertionError:
-        return True
-    except (Discard, Rejected, Undecided):
-        return None
-    return False
+    with trial(case):
+        return fails(body, subject, case)
 
 
 def explained(failure: Failure, laws: list[Law], subject: Subject) -> tuple[Boundary, Check]:
+    case, boundary = failure.case, Boundary([])
+    cause = None if case.trace else attempt(case, partial(subject.unsteadiness, case))
+    if not cause:  # or else no boundary holds still
+        boundary = boundary_of(failure, laws, subject)
+        finder = type(subject).explain if failure.general else failure.law.cause
+        found = partial(finder, subject, case, boundary) if callable(finder) else lambda: finder
+        cause = " ".join(filter(None, (attempt(case, found), failure.check.diagnosis)))
+    where = f"It fails only with {'; '.join(boundary.texts)}." if boundary.texts else None
+    if failure.general and not cause and not where:
+        where = "It fails on many kinds of input: no one option or size was found to be needed."
+    with trial(case):
+        example = failure.example | subject.illustrate(case) | {"boundary": boundary.texts}
+    diagnosis = " ".join(filter(None, (cause, where))) or None
+    return boundary, replace(failure.check, diagnosis=diagnosis, counterexample=example)
+
+
+def attempt(case: Case, explanation: Callable[[], str | None]) -> str | None:
+    """A subject that refuses or fails the calls of an explanation goes without it."""
+    with contextlib.suppress(AssertionError, Discard, Rejected, Undecided), trial(case):
+        return explanation()
+    return None
+
+
+def boundary_of(failure: Failure, laws: list[Law], subject: Subject) -> Boundary:
     # The oracle judges any case. Another law judges only its own, so only those are varied.
     spaces = [law.cases for law in laws] if failure.general else [failure.law.cases]
+    spaces = [space for space in spaces if space.case is type(failure.case)]
     axes: Axes = {
         name: tuple(dict.fromkeys(value for space in spaces for value in space.axes.get(name, ())))
         for name in dict.fromkeys(name for space in spaces for name in space.axes)
     }
     judge = partial(verdict_of, type(subject).assert_agrees if failure.general else failure.law.body, subject)
     needs = frozenset() if failure.general else failure.law.cases.needs
-    verdict: Verdict = lambda case: judge(case) if case.features().keys() >= needs else None  # noqa: E731
+
+    def verdict(case: Case) -> bool | None:
+        return judge(case) if case.features().keys() >= needs else None
+
     repeats = failure.case.trace is None and verdict(failure.case) and verdict(failure.case)
-    boundary = Survey(failure.case, axes, verdict, subject).boundary() if repeats else Boundary([])
-    cause = failure.check.diagnosis or (
-        subject.explain(failure.case, boundary) if failure.general else failure.law.cause
-    )
-    where = f"It fails only with {'; '.join(boundary.texts)}." if boundary.texts else None
-    if repeats and failure.general and not cause and not where:
-        where = "It fails on the plainest inputs: no option or size was found to matter."
-    with trial(failure.case):
-        example = failure.example | subject.illustrate(failure.case) | {"boundary": boundary.texts}
-    diagnosis = " ".join(filter(None, (cause, where))) or None
-    return boundary, replace(failure.check, diagnosis=diagnosis, counterexample=example)
+    return Survey(failure.case, axes, verdict, subject).boundary() if repeats else Boundary([])
 
 
 def shares_cause(other: Failure, leader: Failure, boundary: Boundary) -> bool:
@@ -115,4 +132,6 @@ def shares_cause(other: Failure, leader: Failure, boundary: Boundary) -> bool:
         return other.check.diagnosis == leader.check.diagnosis
     if other.case.trace is not None:  # its recipe does not describe its inputs
         return True
+    if leader.law.cause and not leader.general and not other.case.features().keys() >= leader.law.cases.needs:
+        return False
     return leader.check.status == "fail" and boundary.holds(other.case)

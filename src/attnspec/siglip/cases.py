@@ -63,6 +63,12 @@ class SiglipCase(Case):
     def work(self) -> int:
         return self.n * (self.n + self.width)
 
+    def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
+        options = {"grad": "gradients required", "chunk": "a chunk size"}
+        if name in options:
+            return options[name] if every else None
+        return super().describe(name, failing, every)
+
     def towers(self) -> tuple[Tensor, Tensor]:
         """The rows of x and of y, in float64."""
         x, y = self.directions()

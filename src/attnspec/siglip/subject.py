@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from attnspec.core.autodiff import Returned, tensors_in
-from attnspec.core.compare import Bounded
+from attnspec.core.boundary import Boundary
+from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Misshapen, Rejected, assume
 from attnspec.core.options import Options
 from attnspec.core.signatures import REQUIRED, parameters_of, signature_of
@@ -18,6 +19,7 @@ from attnspec.core.subject import Subject
 from attnspec.core.trial import subject_code
 from attnspec.siglip.bounds import Expected
 from attnspec.siglip.cases import SCALARS, Batch, SiglipCase
+from attnspec.siglip.explain import explain
 from attnspec.siglip.oracle import Tower
 from attnspec.siglip.signature import Slot, chunk_slot
 
@@ -138,6 +140,27 @@ class Loss(Subject):
             tensor = getattr(holder, attribute)
             tensor.data = value.reshape(tensor.shape)
         return getattr(holder, attribute)
+
+    def compared(self, case: SiglipCase) -> dict[str, tuple[Tensor, Bounded]]:
+        """The loss and the gradients that the case asks about, each beside the oracle's."""
+        batch = self.batch(case)
+        expected, result = (
+            self.expect(batch, backward=bool(case.grad)),
+            self(batch, self.wrt(case), case.chunk),
+        )
+        pairs = {"loss": (result.loss, expected.loss)}
+        if case.grad:
+            right = expected.gradients(case.upstream)
+            pairs |= {name: (x, right[name]) for name, x in result.gradients(case.upstream).items()}
+        return pairs
+
+    def assert_agrees(self, case: SiglipCase) -> None:
+        assume(type(case) is SiglipCase and not case.trains)  # ranks and training have laws of their own
+        for name, (actual, expected) in self.compared(case).items():
+            assert_within(actual, expected, name)
+
+    def explain(self, case: SiglipCase, boundary: Boundary) -> str | None:
+        return explain(self, case, boundary)
 
     def exercise(self, case: SiglipCase) -> None:
         result = self(self.batch(case), self.wrt(case), case.chunk)

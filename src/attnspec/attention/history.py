@@ -1,0 +1,37 @@
+"""Tells whether chance or an earlier call decides the result of a case."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from attnspec.attention.cases import AttentionCase
+from attnspec.core.evidence import fails, randomness
+
+if TYPE_CHECKING:
+    from attnspec.attention.subject import Attend
+
+
+def unsteadiness(attend: "Attend", case: AttentionCase) -> str | None:
+    def output(seed: int) -> Tensor:
+        torch.manual_seed(seed)
+        return attend(case.inputs()).output
+
+    if case.dropout:
+        stays_on = not case.training and randomness(output)
+        return "Dropout stays on outside training." if stays_on else None
+
+    def fails_after(earlier: AttentionCase) -> bool | None:
+        another_shape = attend.adapt(case.but(keys=case.keys + 1))
+        for call in filter(attend.takes, (another_shape, earlier)):
+            fails(attend.exercise, call)
+        return fails(attend.assert_agrees, case)
+
+    if fails_after(case) is not False:
+        return None
+    options = [{"causal": not case.causal}, {"scale": 0.37}, {"window": (0, 0)}, {"mask": "random"}]
+    for change in (*options, {"scale": None, "window": None, "mask": None, "bias": None}, {}):
+        earlier = case.but(seed=case.seed + 1, **change)
+        if fails_after(earlier) and not fails_after(case) and fails_after(earlier):
+            return "Its result depends on an earlier call of the same shape."
+    return None
