@@ -18,6 +18,7 @@ FAULTS = [
     ("attention", "q_scaled_in_place", "attention.inputs_unchanged"),
     ("attention", "keys_cached_by_address", "attention.stateless"),
     ("attention", "dropout_not_rescaled", "attention.dropout"),
+    ("attention", "dropout_frozen", "attention.dropout_independence"),
     ("attention", "empty_row_is_nan", "attention.empty_rows"),
     ("attention", "raises_past_a_tile", "attention.totality"),
     ("mha", "inner_scale", "mha.output"),

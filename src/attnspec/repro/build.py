@@ -74,7 +74,7 @@ def bodies(recorder: Recorder, failure: BaseException, timeout: float) -> Iterat
         yield guarded("\n".join(program.lines("", steps, every_call=True)).strip(), timeout), True
         return
     frame, line = list(traceback.walk_tb(causes[-1].__traceback__))[-1]
-    question = recorder.tracer.question
+    question = recorder.tracer.questions.get(frame)
     # These two judge out of the tracer's sight: in hooks, and in other processes.
     for caller, _ in traceback.walk_tb(failure.__traceback__):
         if caller.f_code is assert_like_one_process.__code__:
@@ -85,7 +85,7 @@ def bodies(recorder: Recorder, failure: BaseException, timeout: float) -> Iterat
         return
     if frame.f_code is assert_within.__code__ and recorder.comparison:
         ending, steps = recorder.comparison[0](), recorder.comparison[1]
-    elif question and question.frame is frame and 0 <= line - question.line <= 1:  # an `assert` or an `if`
+    elif question and 0 <= line - question.line <= 1:  # an `assert` or an `if`
         asked = question.source().removesuffix(".__bool__()")
         if isinstance(question.answer, bool):
             asked = asked if question.answer else f"not {asked}"

@@ -168,6 +168,10 @@ class Recorder(Monitor):
             bound = bound.expand_as(value)
             actual, value, bound = (tensor.flatten()[worst] for tensor in (actual, value, bound))
         with self.tracer.paused():
+            between_runs = program.knows(value) and not program.knows(bound) and actual.shape == value.shape
+            if between_runs and ((actual.cpu() - value).isnan() & bound.isfinite()).any():
+                # Noise that was measured on NaN is no measure, so the script asks only for numbers.
+                bound = bound.masked_fill(bound.isfinite(), torch.finfo(bound.dtype).max)
             value, bound = (t if program.knows(t) else t.detach().contiguous() for t in (value, bound))
             for stem, tensor in (("expected", value), ("allowed", bound)):
                 if not program.knows(tensor):

@@ -25,7 +25,6 @@ class Question:
 
     source: Source
     answer: Any
-    frame: FrameType
     line: int
 
 
@@ -33,7 +32,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, program: Program) -> None:
         super().__init__()
         self.program = program
-        self.question: Question | None = None  # the latest
+        self.questions: dict[FrameType, Question] = {}  # the latest that each frame asked
         self.active = True
 
     @contextlib.contextmanager
@@ -74,7 +73,7 @@ class Tracer(TorchFunctionMode):
                 program.call_it(part, f"{whole}[{index}]")
         elif isinstance(result, bool | torch.dtype | torch.Size):
             frame = sys._getframe(1)
-            self.question = Question(source, result, frame, frame.f_lineno)
+            self.questions[frame] = Question(source, result, frame.f_lineno)
         return result
 
     def decided(self, name: str, given: list[Tensor]) -> bool:
