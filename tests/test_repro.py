@@ -14,6 +14,7 @@ from support import run_cli
 
 FAULTS = [
     ("attention", "keys_detached", "attention.gradients"),
+    ("attention", "boundary_key_shared", "attention.gradients"),
     ("attention", "k_offset_ignored", "attention.strides"),
     ("attention", "q_scaled_in_place", "attention.inputs_unchanged"),
     ("attention", "keys_cached_by_address", "attention.stateless"),

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from attnspec.core.autodiff import tensors_in
-from attnspec.repro.program import Program, Source, plain
+from attnspec.repro.program import Program, Source, Unwritable, plain
 
 IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|and|or|xor)__")
-BLIND = re.compile(r".*_like|new_(zeros|ones|full|empty)|grad")  # to values; `grad` is the oracle's own
+BLIND = re.compile(r".*_like|grad")  # to values; `grad` is the oracle's own
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ class Tracer(TorchFunctionMode):
         if not (followed or leaves) or BLIND.fullmatch(name) or self.decided(name, given):
             return func(*args, **kwargs)
         effect = bool(IN_PLACE.fullmatch(name))
+        if effect and not program.knows(given[0]) and given[0]._base is not None:
+            raise Unwritable("the law writes a result into a view of another tensor")
         for tensor in leaves + given[:effect]:
             if not program.knows(tensor):
                 program.call_it(tensor, program.define("input", program.spell(tensor)))
