@@ -80,7 +80,7 @@ positive_bias_clamped ; bias.*(above zero|positive)
 square_mask_transposed ; mask is transposed
 stops_at_hidden_tile ; ; (hidden|mask|padding|window).*keys > 128
 accumulates_in_dtype ; (accumulat|sum).*(dtype|float16) ; float16.*keys >
-bfloat16_through_float16 ; values.*\bfloat16 ; bfloat16.*(large|tiny) values|(large|tiny) values.*bfloat16
+bfloat16_through_float16 ; values.*\bfloat16 ; (large|tiny) values.*bfloat16 ; NaN
 bias_in_float16 ; bias.*\bfloat16
 bias_left_in_base_e ; bias.*base 2
 cap_before_scale ; cap comes before the scale
@@ -122,7 +122,7 @@ dropout_not_rescaled ; not (scaled up|rescaled)
 dropout_of_whole_rows ; all of its keys|keys.*same
 dropout_rate_a_fifth_high ; 1\.2|fifth ; ; rate
 dropout_rate_inverted ; chance of keeping ; ; rate
-dropout_repeats_each_tile ; keys 64 apart|every 64 keys
+dropout_repeats_each_tile ; keys 64 apart|repeats along the keys
 dropout_shared_by_heads ; heads
 dropout_shared_by_queries ; queries
 dropout_shared_by_samples ; samples

@@ -172,6 +172,18 @@ class AttentionCase(Case):
         ]
         return [(text, holds, undone) for text, holds, undone in every if holds(self)]
 
+    def untied(self) -> list[Self]:
+        return [self.but(queries=self.keys, keys=3)] if self.queries is None and self.keys > 8 else []
+
+    def roomy(self) -> dict[str, Any]:
+        least = {"batch": 2, "kv_heads": 2, "keys": 5, "width": 3}
+        sizes = {name: max(size, getattr(self, name)) for name, size in least.items()}
+        return sizes | {"queries": self.queries and max(self.queries, 3)}
+
+    def substitutes(self, name: str) -> list[tuple[str, Any]]:
+        hiding = {"causal": True, "window": (1, 0), "mask": "random", "padding": "left", "lengths": "keys"}
+        return list(hiding.items()) if name in hiding else [("group", 2), ("kv_heads", 2)]
+
     def uses(self, name: str, off: Any) -> bool:
         return super().uses(name, off) or (name == "bias" and self.additive_mask)
 
@@ -197,7 +209,8 @@ class AttentionCase(Case):
         return words.NOUNS.get(name) or super().noun(name)
 
     def is_obvious(self, name: str, most: int) -> bool:
-        return name in ("keys", "width") and most == 1
+        # A test of dropout needs many weights to count, whatever the fault needs.
+        return bool(self.dropout) or (name in ("keys", "width") and most == 1)
 
     def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
         return words.describe(name, failing, every)

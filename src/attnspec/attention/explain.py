@@ -1,7 +1,7 @@
 """Finds the named fault that reproduces a subject's wrong results, on inputs that it has not seen yet."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -22,12 +22,13 @@ from attnspec.attention.oracle import Forward, Upstream
 from attnspec.core.boundary import Boundary
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import Discard, Misshapen, Rejected
-from attnspec.core.evidence import FEWEST_WITNESSES, reproduces
+from attnspec.core.evidence import FEWEST_WITNESSES, fails, reproduces
 from attnspec.core.trial import trial
 
 if TYPE_CHECKING:
     from attnspec.attention.subject import Attend
 
+ORDINARY = ("integers", "zero", "normal", "sparse")
 InputsOf = Callable[[AttentionCase], Inputs]
 LSE_FAULTS: dict[str, Callable[[Forward], Tensor]] = {
     "is a logarithm to base 2": lambda f: f.lse / torch.tensor(2.0).double().log(),
@@ -83,13 +84,23 @@ class Witness:
 def explain(
     attend: "Attend", case: AttentionCase, boundary: Boundary, inputs_of: InputsOf = AttentionCase.inputs
 ) -> str | None:
+    if any(condition.field == "strides" for condition in boundary.conditions):
+        return None  # what it reads by mistake is our filler, which can mimic a named fault
     fresh = (witness(attend, fresh, inputs_of) for fresh in fresh_cases(attend, case, boundary))
     witnesses = list(islice(filter(None, fresh), FEWEST_WITNESSES + 1))
     if len(witnesses) < FEWEST_WITNESSES:
         return None
     wrong = set.union(*(w.wrong for w in witnesses))
     if "output" in wrong:
-        faults = chain(FAULTS, OPTION_FAULTS, scale_faults(witnesses[0]), NUMERIC_FAULTS)
+        faults: Iterable[Fault] = chain(FAULTS, OPTION_FAULTS, scale_faults(witnesses[0]), NUMERIC_FAULTS)
+        if case.sinks or case.offset is not None:  # the smallest case has these only if the fault needs them
+            faults = chain(OPTION_FAULTS, faults)
+        ordinary = case if case.scores in ORDINARY else case.but(scores="normal")
+        if not fails(attend.assert_agrees, ordinary):  # among extreme scores, a fault of range mimics others
+            faults = NUMERIC_FAULTS
+        elif not any(w.results["output"][0].any() for w in witnesses):  # whatever hides every key would fit
+            names = ("bias",) if boundary.conditions else ("zeros",)
+            faults = [fault for fault in OPTION_FAULTS if fault.name in names]
         named = first(fault.diagnosis for fault in faults if explains_output(fault, witnesses))
         return named or explain_nan(witnesses)
     if wrong in ({"lse"}, {"weights"}):
@@ -136,9 +147,17 @@ def scale_faults(w: Witness) -> Iterator[Fault]:
     yield Fault("scale", f"The scale is {scale:g}, whatever the head width.", lambda _: {"scale": scale})
 
 
+def overflows_exactly(w: Witness) -> bool:
+    terms = w.expected.exact.lse.to(torch.promote_types(w.inputs.q.dtype, torch.float32)).exp()
+    lost = ~w.results["output"][0].isfinite().all(-1, keepdim=True)
+    return bool(lost.any()) and lost.equal(terms.isinf())
+
+
 def explain_nan(witnesses: list[Witness]) -> str | None:
     if any(w.results[name][0].isfinite().all() for w in witnesses for name in w.wrong):
         return None
+    if all(overflows_exactly(w) for w in witnesses):
+        return "No maximum is subtracted: the rows that are lost are those whose exponentials overflow."
     if any(w.expected.exact.has_keys.all() for w in witnesses):
         return "The wrong results are NaN or infinite."
     return (
@@ -176,7 +195,10 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
             fresh = fresh.but(scores="normal")
         grown = {"width": step + 2, "keys": step + 3, "batch": step % 2 + 1, "kv_heads": step % 3 + 1}
         grown = {name: getattr(case, name) + more - 1 for name, more in grown.items()}
-        for change in (*({name: size} for name, size in grown.items()), {"queries": case.rows + step % 3}):
+        fresh = fresh.but(scale=case.scale and case.scale * (1 + step / 8))
+        square = attempt >= 6 and case.rows == case.keys  # some faults need as many queries as keys
+        queries = None if square else case.rows + step % 3
+        for change in (*({name: size} for name, size in grown.items()), {"queries": queries}):
             other = attend.adapt(fresh.but(**change))
             if attend.takes(other) and boundary.holds(other) and other.work() < 20 * case.work() + 5000:
                 fresh = other

@@ -59,7 +59,6 @@ OPTION_FAULTS = (
     Fault("bottom_right", "The edge starts from the bottom right corner, not the top left.", other_corner),
     Fault("top_left", "The edge starts from the top left corner, with no offset.", lambda _: {"offset": 0}),
     Fault("uniform", "Every visible key gets the same weight.", lambda _: {"scale": 0.0, "bias": None}),
-    Fault("zeros", "The output is zero.", result=lambda f: torch.zeros_like(f.output)),
     Fault(
         "scale_value_width",
         "The scores are divided by √(value width), not √(head width).",
@@ -86,6 +85,11 @@ OPTION_FAULTS = (
     changed("mask", "Every head uses the first head's mask.", lambda mask, _: mask[:, :1]),
     changed("mask", "Every sample uses the first sample's mask.", lambda mask, _: mask[:1]),
     Fault("mask_added", "A boolean mask is added to the scores as 1 and 0.", as_bias),
+    changed(
+        "bias",
+        "A finite bias far below zero hides its key.",
+        lambda bias, _: bias.masked_fill(bias < -1e3, -math.inf),
+    ),
     changed("bias", "Any non-zero bias hides its key.", lambda bias, _: (bias == 0).to(bias).log()),
     changed(
         "bias", "The bias is cast to bool, so zero hides a key.", lambda bias, _: (bias != 0).to(bias).log()
@@ -99,7 +103,7 @@ OPTION_FAULTS = (
         "The padding is reduced to a count, as if it all lay on the right.",
         lambda padding, _: torch.arange(padding.shape[1]) < padding.sum(1, keepdim=True),
     ),
-    changed("bias", "A positive bias is read as zero.", lambda bias, _: bias.clamp(max=0)),
+    changed("bias", "The bias is cut off above zero.", lambda bias, _: bias.clamp(max=0)),
     changed("key_lengths", "Every sample uses the longest length.", lambda n, _: n.max().expand_as(n)),
     without("key_lengths", "The lengths of the keys are not applied."),
     changed("key_lengths", "The key just past each sample's length is visible.", lambda n, _: n + 1),
@@ -124,4 +128,5 @@ OPTION_FAULTS = (
     changed(
         "sinks", "The sink is multiplied by the scale.", lambda sinks, i: sinks.double() * i.effective_scale
     ),
+    Fault("zeros", "The output is zero.", result=lambda f: torch.zeros_like(f.output)),
 )

@@ -2,16 +2,6 @@
 
 from typing import Any
 
-SCORES = {
-    "zero": "q = 0",
-    "large": "scores in the hundreds",
-    "negative": "scores near -25",
-    "underflowing": "scores whose exponential underflows",
-    "overflowing": "scores whose exponential overflows",
-    "far_below": "scores far below zero",
-    "far_above": "scores far above zero",
-    "spike": "one score far above the rest",
-}
 OPTIONS = {
     "mask": "a mask",
     "bias": "a bias",
@@ -44,13 +34,8 @@ def describe(name: str, failing: list[Any], every: bool) -> str | None:
     listed = ", ".join(map(str, failing[:MOST_LISTED])) + (", …" if len(failing) > MOST_LISTED else "")
     if every:
         return OPTIONS.get(name)
-    if name == "scores":
-        extreme = not {"normal", "sparse", "positive", "tiny"} & set(failing)
-        return (
-            " or ".join([SCORES[x] for x in failing if x in SCORES][:MOST_LISTED]) or None
-            if extreme
-            else None
-        )
+    if name == "scores":  # a scale or a bias makes scores extreme too, so no recipe is the only trigger
+        return None
     if name == "values":
         return f"{listed} values" if set(failing) <= {"large", "tiny"} else None
     if name == "returns":

@@ -59,7 +59,8 @@ class Survey:
         return False if False in verdicts else None
 
     def boundary(self) -> Boundary:
-        case = self.failing
+        untied = (case for case in self.failing.untied() if self.subject.takes(case) and self.verdict(case))
+        case = self.failing = next(untied, self.failing)
         for field in fields(case):
             plain = field.name in (*case.ladders, "dtype", "seed", "trace")
             if not plain and getattr(case, field.name) != field.default:
@@ -97,6 +98,10 @@ class Survey:
 
         values = self.axes.get(condition.field, ())
         starts = [case for value in values if (case := changed(self.failing, condition.field, value))]
+        for case in starts[:1]:
+            for name, size in case.roomy().items():
+                case = changed(case, name, size) or case
+            yield from filter(None, (changed(case, *other) for other in case.substitutes(condition.field)))
         for seed, case in zip(range(FRESH), cycle(rng.sample(starts, len(starts))), strict=False):
             for name, values in rng.sample(list(self.axes.items()), len(self.axes) // 2):
                 if name in case.ladders:  # small sizes are cheap, and the likeliest to have been overlooked
@@ -113,6 +118,9 @@ class Survey:
         if off not in values or off == getattr(self.failing, name) or self.fails(**{name: off}) is not False:
             return
         outcomes = {value: self.fails(**{name: value}) for value in values if value != off}
+        for value in [value for value, fails in outcomes.items() if fails is False]:
+            roomy = self.failing.but(**self.failing.roomy() | {name: value})
+            outcomes[value] = bool(self.subject.takes(roomy) and self.verdict(roomy))
         failing = [getattr(self.failing, name), *(value for value, fails in outcomes.items() if fails)]
         failing = list(dict.fromkeys(failing))
         passing = [off, *(value for value, fails in outcomes.items() if fails is False)]
@@ -151,12 +159,14 @@ class Survey:
         passing = [size for size, fails in outcomes.items() if fails is False]
         failing = [size for size, fails in outcomes.items() if fails]
         least, noun = min(failing), self.failing.noun(name)
-        if own == 1 and len(failing) == 1 and len(passing) > 1:
+        if own == 1 and len(failing) == 1 and len(passing) > 2:
             yield Condition(f"{noun} = 1", lambda case: case.size(name) == 1, name)
         if smaller := [size for size in passing if size < least]:
             most = max(smaller)
             while least - most > 1 and (fails := fails_at(middle := (least + most) // 2)) is not None:
                 most, least = (most, middle) if fails else (middle, least)
+            if most > 16 and most % 16 < 8:  # just past a tile, cases pass by luck, so claim less
+                most -= most % 16
             text = "" if self.failing.is_obvious(name, most) else f"{noun} > {most}"
             yield Condition(text, lambda case: case.size(name) > most, name)
         if later := [size for size in passing if size > least]:

@@ -79,6 +79,18 @@ class Case:
         """Facts that involve several fields: in words, as a test, and the change that undoes each."""
         return []
 
+    def untied(self) -> list[Self]:
+        """Where one field sets two sizes, the cases that keep only one of them large."""
+        return []
+
+    def roomy(self) -> dict[str, Any]:
+        """Changes that leave no axis so short that it hides a fault."""
+        return {}
+
+    def substitutes(self, name: str) -> list[tuple[str, Any]]:
+        """Other fields, with values, that may do what this one does."""
+        return []
+
     def uses(self, name: str, off: Any) -> bool:
         """Whether an option is on, through its own field or another."""
         return bool(getattr(self, name) != off)

@@ -114,6 +114,11 @@ def boundary_of(failure: Failure, laws: list[Law], subject: Subject) -> Boundary
         name: tuple(dict.fromkeys(value for space in spaces for value in space.axes.get(name, ())))
         for name in dict.fromkeys(name for space in spaces for name in space.axes)
     }
+    if failure.general:  # any option can be turned off
+        axes = {
+            name: tuple(dict.fromkeys((*values, getattr(type(failure.case), name))))
+            for name, values in axes.items()
+        }
     judge = partial(verdict_of, type(subject).assert_agrees if failure.general else failure.law.body, subject)
     needs = frozenset() if failure.general else failure.law.cases.needs
 

@@ -14,6 +14,7 @@ from attnspec.siglip.ranks import RankedLoss
 
 LOCAL = "local negatives only"
 TWICE = "a block counted twice"
+LABELLED = "the diagonal of every block labelled as matching"
 DETACHED = "no gradient through the exchange"
 FACTOR = "a factor of the world size"
 # A tiny case fits several faults by chance. This one tells them apart.
@@ -70,6 +71,10 @@ def faulty_results(loss: RankedLoss, case: SiglipCase) -> Iterator[tuple[str, di
     cut = [(x, y.detach()), (x.detach(), y), (x.detach(), y.detach())]
     for fault, value in [
         (LOCAL, own),
+        (
+            LABELLED,
+            total(hops >= 0, labels=(2 * torch.eye(case.n) - 1).tile(loss.world_size, loss.world_size)),
+        ),
         (TWICE, right + total(hops == 0, labels=-1)),
         *((TWICE, right + total(hops == hop)) for hop in range(loss.world_size)),
         *((DETACHED, own + total(others, *towers)) for towers in cut),
