@@ -36,9 +36,9 @@ def assert_rate(events: Tensor, expected: float, slack: float, what: str) -> Non
     """Hoeffding's inequality bounds how far the share of independent events can stray."""
     if events.numel():
         allowed = slack + math.sqrt(math.log(2 / FALSE_ALARM_RATE) / (2 * events.numel()))
-        if abs((seen := float(events.double().mean())) - expected) > allowed:
+        if abs((seen := events.double().mean()) - expected) > allowed:
             raise Violation(
-                f"{what} is {seen:.3f} over {events.numel():,} weights; "
+                f"{what} is {float(seen):.3f} over {events.numel():,} weights; "
                 f"expected {expected:.3f} ± {allowed:.3f}"
             )
 

@@ -182,7 +182,9 @@ def find_masks(subject: MultiHead, case: MhaCase) -> None:
         for encoding, shapes in taken.items():
             conventions[name], caller.shapes[feature] = encoding, shapes[:1]
             leaks[encoding] = leak(subject, cases[0].but(**asked))
-        conventions[name] = min(leaks, key=leaks.__getitem__)
+        # An ignored mask ties, and then its name is the best guide to what the fixed module will do.
+        usual = "block" if caller.roles[role].endswith("padding_mask") else "keep"
+        conventions[name] = min(leaks, key=lambda encoding: (leaks[encoding], encoding != usual))
         caller.shapes[feature] = taken[conventions[name]][: 1 if role == "padding" else None]
     if caller.padding_role == "mask" and "sample_mask" not in caller.shapes:
         limits.refuse("padding", "mask", because="one argument takes both")

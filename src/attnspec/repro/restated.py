@@ -1,8 +1,5 @@
 """Laws whose verdict leaves torch before it is reached, restated so that the tracer can follow it."""
 
-from unittest import mock
-
-from attnspec.attention import dropout
 from attnspec.core.cases import Case
 from attnspec.core.laws import Law
 from attnspec.core.subject import Subject
@@ -14,8 +11,7 @@ from attnspec.mha.subject import MultiHead
 def replay(law: Law, subject: Subject, case: Case) -> None:
     if law.clause == "mha.projections" and isinstance(subject, MultiHead) and isinstance(case, MhaCase):
         rewrite_an_idle_matrix(subject, case)  # the law reports what binding found, and calls nothing
-    with mock.patch.object(dropout, "float", lambda share: share, create=True):  # a rate stays a tensor
-        law.body(subject, case)
+    law.body(subject, case)
 
 
 def rewrite_an_idle_matrix(module: MultiHead, case: MhaCase) -> None:

@@ -80,7 +80,9 @@ def detect_reading(loss: Loss, original: Any, candidates: list[dict[str, Slot]],
 
     def misfits(reading: tuple[dict[str, Slot], str, str, int]) -> list[float]:
         adopt(reading)
-        return [misfit(loss, case) for case in probes]
+        first, *others = (misfit(loss, case) for case in probes)
+        # Unit rows suit every loss, so only the first probe may choose them.
+        return [first, conventions["normalisation"] == "caller", *others]
 
     positions = range(scalars_returned(loss, original, candidates[0], anchor))
     readings = product(candidates, *map(conventions.candidates, ("temperature", "normalisation")), positions)
