@@ -16,8 +16,8 @@ def diagnosed(kind, name, *clauses):
     subject = bound(next(entry for entry in entries(kind) if entry.name == name), effort="quick")
     laws = [law for law in discover() if law.kind == kind]
     with like_a_worker():
-        results = [(check(law, subject) for law in laws if law.clause == f"{kind}.{c}") for c in clauses]
-        failures = [next(one for one in each if one.counterexample) for each in results]
+        chosen = [[law for law in laws if law.clause == f"{kind}.{clause}"] for clause in clauses]
+        failures = [next(c for law in some if (c := check(law, subject)).counterexample) for some in chosen]
         return diagnose(failures, laws, subject)
 
 

@@ -94,7 +94,7 @@ def explain(
     if "output" in wrong:
         faults: Iterable[Fault] = chain(FAULTS, OPTION_FAULTS, scale_faults(witnesses[0]), NUMERIC_FAULTS)
         if case.sinks or case.offset is not None:  # the smallest case has these only if the fault needs them
-            faults = chain(OPTION_FAULTS, faults)
+            faults = chain((f for f in OPTION_FAULTS if f.name in ("sinks_ignored", "top_left")), faults)
         ordinary = case if case.scores in ORDINARY else case.but(scores="normal")
         if not fails(attend.assert_agrees, ordinary):  # among extreme scores, a fault of range mimics others
             faults = NUMERIC_FAULTS
@@ -196,10 +196,13 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
         grown = {"width": step + 2, "keys": step + 3, "batch": step % 2 + 1, "kv_heads": step % 3 + 1}
         grown = {name: getattr(case, name) + more - 1 for name, more in grown.items()}
         fresh = fresh.but(scale=case.scale and case.scale * (1 + step / 8))
+        if case.window:  # a narrow window looks like an edge
+            wider = attend.adapt(fresh.but(window=tuple(side and side + step % 3 for side in case.window)))
+            fresh = wider if boundary.holds(wider) else fresh
         square = attempt >= 6 and case.rows == case.keys  # some faults need as many queries as keys
         queries = None if square else case.rows + step % 3
-        for change in (*({name: size} for name, size in grown.items()), {"queries": queries}):
-            other = attend.adapt(fresh.but(**change))
+        for name, size in (*grown.items(), ("queries", queries)):
+            other = attend.adapt(fresh.but(**{name: size}))
             if attend.takes(other) and boundary.holds(other) and other.work() < 20 * case.work() + 5000:
                 fresh = other
         yield fresh

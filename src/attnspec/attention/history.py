@@ -1,6 +1,6 @@
 """Tells whether chance or an earlier call decides the result of a case."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -27,10 +27,19 @@ def unsteadiness(attend: "Attend", case: AttentionCase) -> str | None:
             fails(attend.exercise, call)
         return fails(attend.assert_agrees, case)
 
+    # A law about state may have failed on the plain call that follows its case.
+    if fails_after(case) is False:
+        case = attend.adapt(case.but(**case.roomy(), scale=None, window=None))
     if fails_after(case) is not False:
         return None
-    options = [{"causal": not case.causal}, {"scale": 0.37}, {"window": (0, 0)}, {"mask": "random"}]
-    for change in (*options, {"scale": None, "window": None, "mask": None, "bias": None}, {}):
+    options: list[dict[str, Any]] = [
+        {"causal": not case.causal},
+        {"scale": 0.37},
+        {"window": (0, 0)},
+        {"mask": "random"},
+    ]
+    options += [{"scale": None, "window": None, "mask": None, "bias": None}, {}]
+    for change in options:
         earlier = case.but(seed=case.seed + 1, **change)
         if fails_after(earlier) and not fails_after(case) and fails_after(earlier):
             return "Its result depends on an earlier call of the same shape."

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def unit(rows: Tensor, least: float = 0) -> Tensor:
-    return rows / rows.norm(dim=-1, keepdim=True).clamp(min=least)
+    return torch.div(rows, rows.norm(dim=-1, keepdim=True).clamp(min=least))
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def after_logits(change: Callable[..., Tensor], *arguments: Any) -> Steps:
 
 
 def both_towers(normalise: Callable[..., Tensor], *arguments: Any) -> Steps:
-    return Steps(*[lambda rows: normalise(rows, *arguments)] * 2)
+    return Steps(x=lambda x: normalise(x, *arguments), y=lambda y: normalise(y, *arguments))
 
 
 FAULTS = {
