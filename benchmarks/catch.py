@@ -34,11 +34,14 @@ def by_attnspec(kind, effort, seeds, name):
     return correct, {c.clause for r in reports for c in r.checks if c.status in ("fail", "hazard")}
 
 
-def by_peer(kind, peer, name):
-    """Whether the peer's verdict is the known one."""
+def by_peers(kind, name):
+    """For each peer, whether its verdict is the known one."""
     entry = entry_named(kind, name)
+    subject = bound(entry)
     with like_a_worker():
-        return RULES[kind][peer](bound(entry)) == (entry.fault is None)
+        correct = {peer: rule(subject) == (entry.fault is None) for peer, rule in RULES[kind].items()}
+    print(f"{name}: judged rightly by {[peer for peer in correct if correct[peer]]}", file=sys.stderr)
+    return correct
 
 
 def idle_among(kind, effort, names, clauses):
@@ -83,9 +86,10 @@ def main():
         for seed in range(asked.seeds):
             errors = add_row(f"attnspec, seed {seed}", [correct[seed] for correct, _ in results])
             notes += [f"seed {seed}, {what}: {', '.join(which)}" for what, which in errors.items() if which]
-        for peer in () if asked.no_peers else reversed(RULES.get(asked.kind, {})):
-            errors = add_row(peer, pool.map(partial(by_peer, asked.kind, peer), names))
-            print(peer, {what: len(which) for what, which in errors.items()}, file=sys.stderr)
+        if asked.kind in RULES and not asked.no_peers:
+            verdicts = list(pool.map(partial(by_peers, asked.kind), names))
+            for peer in RULES[asked.kind]:
+                add_row(peer, [correct[peer] for correct in verdicts])
         Console().print(table, *notes, sep="\n")
         if asked.clauses:  # an audit stopped at its first failure, so the other clauses still get their turn
             untried = {law.clause for law in discover() if law.kind == asked.kind} - catching

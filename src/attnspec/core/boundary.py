@@ -11,7 +11,8 @@ from attnspec.core.subject import Subject
 
 Verdict = Callable[[Case], bool | None]  # whether a case fails; None if it could not be judged
 MOST_WORK = 30_000  # for a trial larger than the counterexample
-FRESH, FRESH_WORK = 12, 6_000  # of the cases that try to refute each condition
+FRESH, FRESH_WORK = 40, 6_000  # of the cases that try to refute each condition
+BUDGET = 10**7  # the work that one step of the survey may spend, where the counterexample is large
 SMALL = 20  # sizes up to this keep those cases cheap
 TILES = (8, 16, 32, 64, 128, 256)
 
@@ -43,14 +44,15 @@ class Survey:
         self.failing, self.axes, self.verdict, self.subject = failing, axes, verdict, subject
         self.known: dict[Case, bool | None] = {failing: True}
         self.conditions: list[Condition] = []
+        self.most_work = max(MOST_WORK, min(3 * failing.work(), BUDGET // 2), failing.work())
 
     def fails(self, **changes: Any) -> bool | None:
         """A case passes only if its livelier variants do too: tiny cases often pass by luck."""
         case = self.failing.but(**changes)
-        if not self.subject.takes(case) or case.work() > max(MOST_WORK, 3 * self.failing.work()):
+        if not self.subject.takes(case) or case.work() > self.most_work:
             return None
         verdicts = []
-        for variant in case.variants(self.axes):
+        for variant in case.variants(self.axes)[: max(1, BUDGET // 10 // case.work())]:
             if variant not in self.known:
                 self.known[variant] = self.verdict(variant) if self.subject.takes(variant) else None
             if self.known[variant]:
@@ -102,7 +104,8 @@ class Survey:
             for name, size in case.roomy().items():
                 case = changed(case, name, size) or case
             yield from filter(None, (changed(case, *other) for other in case.substitutes(condition.field)))
-        for seed, case in zip(range(FRESH), cycle(rng.sample(starts, len(starts))), strict=False):
+        count = max(2, min(FRESH, BUDGET // affordable))
+        for seed, case in zip(range(count), cycle(rng.sample(starts, len(starts))), strict=False):
             for name, values in rng.sample(list(self.axes.items()), len(self.axes) // 2):
                 if name in case.ladders:  # small sizes are cheap, and the likeliest to have been overlooked
                     values = tuple(size for size in values if (size or 0) <= SMALL) or values
