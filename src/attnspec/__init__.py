@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from attnspec.core.errors import assume as assume
     from attnspec.core.laws import law as law
     from attnspec.report.model import Report as Report
+    from attnspec.suites import suite as suite
 
 # Imported on first use: pytest loads this package in every run, related or not.
 HOMES = {
@@ -25,6 +26,7 @@ HOMES = {
     "assume": "core.errors",
     "audit": "api",
     "law": "core.laws",
+    "suite": "suites",
 }
 __all__ = list(HOMES)
 

@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
-from attnspec.core.options import Options
+from attnspec.core.options import options_from
 from attnspec.report.model import Report
 from attnspec.run.pool import Pool, Progress
 from attnspec.run.targets import parse
@@ -28,6 +31,8 @@ def audit(
     require: Iterable[str] | str = (),
     against: Any = None,
     strict: bool = False,
+    properties: Iterable[Path | str] | Path | str = (),
+    expected_failures: Mapping[str, str] | None = None,
     reproduce: bool = False,
     progress: Progress = lambda done, total: None,
 ) -> Report:
@@ -36,22 +41,25 @@ def audit(
     A target string runs in worker processes, which `jobs` and `timeout` govern. A live function or module
     runs in this one. Raises `AuditError` when the audit cannot start.
     """
-    options = Options(
+    options = options_from(
         kind=kind,
         like=like,
-        settings={name: str(value) for name, value in (settings or {}).items()},
-        dtypes=tuple(name.removeprefix("torch.") for name in names(dtypes)),
-        device=str(device),
+        settings=settings,
+        dtypes=dtypes,
+        device=device,
         effort=effort,
         seed=seed,
+        jobs=jobs,
         timeout=timeout,
-        require=names(require),
+        require=require,
         against=against,
         strict=strict,
+        properties=properties,
+        expected_failures=expected_failures,
         reproduce=subject if reproduce and isinstance(subject, str) else None,
     )
-    if jobs is not None and not 1 <= jobs <= 256:
-        raise AuditError(f"The number of jobs must be between 1 and 256, not {jobs}.")
+    if not options.properties:  # which may add clauses
+        options.require_known_clauses(clauses())
     for given in (subject, against):
         if isinstance(given, str):
             parse(given)
@@ -66,9 +74,11 @@ def audit(
 
         target = getattr(subject, "__name__", type(subject).__name__)
         profile, checks = run_inline(subject, options)
+    checks = [replace(c, expected_failure=options.expected_failures.get(c.clause)) for c in checks]
     report = Report(**vars(profile), target=target, seed=seed, effort=effort, strict=strict, checks=checks)
     if report.partial:
         raise Interrupted(report)
+    options.require_known_clauses(dict.fromkeys([*clauses(), *(check.clause for check in checks)]))
     return report
 
 
@@ -89,8 +99,3 @@ def assert_conforms(subject: Any, **options: Any) -> Report:
 
         raise AssertionError(as_string(render(report)))
     return report
-
-
-def names(given: Iterable[object] | str) -> tuple[str, ...]:
-    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return tuple(name for item in items for name in str(item).replace(",", " ").split())

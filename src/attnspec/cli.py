@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.progress import Progress
 from typer import Argument, Option
 
 from attnspec import api
+from attnspec.config import Entry, find_config
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.options import DTYPES, EFFORTS, KINDS, LIKES, parse_settings, require_one_of
-from attnspec.report.files import require_folder, require_writable, write_reproducers, write_whole
-from attnspec.report.model import Report
+from attnspec.report.files import Outputs
+from attnspec.report.model import EXIT_STATUS, Report
 from attnspec.report.text import as_string, plain, render, section, table
 
 app = typer.Typer(
@@ -27,13 +28,24 @@ app = typer.Typer(
 )
 
 
+def complain(error: AuditError) -> None:
+    Console(stderr=True, soft_wrap=True).print(plain(f"attnspec: {error}"))
+
+
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
     try:
         yield
     except AuditError as error:
-        Console(stderr=True, soft_wrap=True).print(plain(f"attnspec: {error}"))
+        complain(error)
         raise typer.Exit(2) from None
+
+
+def show(renderable: RenderableType) -> None:
+    if sys.stdout.isatty():
+        Console().print(renderable)
+    else:
+        print(as_string(renderable), flush=True)
 
 
 def audit_or_interrupt(target: str, **options: Any) -> Report:
@@ -53,58 +65,83 @@ def audit_or_interrupt(target: str, **options: Any) -> Report:
             return interruption.report
 
 
+def audit_one(entry: Entry, outputs: Outputs) -> Report:
+    with contextlib.chdir(entry.root):
+        report = audit_or_interrupt(entry.subject, reproduce=outputs.repro is not None, **entry.options)
+    scripts = outputs.write(report)
+    show(Group(render(report), *section("Reproducers", scripts)))
+    return report
+
+
+def audit_each(work: list[tuple[Entry, Outputs]]) -> int:
+    """A target that cannot be audited does not stop the others. Ctrl-C does."""
+    verdicts = {entry.name: "not audited" for entry, _ in work}
+    for entry, outputs in work:
+        try:
+            report = audit_one(entry, outputs)
+        except AuditError as error:
+            complain(AuditError(f"{entry.name}: {error}"))
+            continue
+        print()
+        verdicts[entry.name] = report.verdict
+        if report.partial:
+            break
+    show(Group(plain("Targets"), table(verdicts)))
+    statuses = {EXIT_STATUS.get(verdict, 2) for verdict in verdicts.values()}
+    return 1 if 1 in statuses else max(statuses)
+
+
 @app.command()
 def audit(
-    target: Annotated[str, Argument(help="file.py:name or package.module:name; the name may be a call.")],
+    target: Annotated[
+        str | None,
+        Argument(
+            help="file.py:name or package.module:name; the name may be a call. "
+            "By default, every target in pyproject.toml."
+        ),
+    ] = None,
     kind: Annotated[str | None, Option("--as", help=f"What it computes: {', '.join(KINDS)}.")] = None,
     like: Annotated[str | None, Option(help=f"Hold it to an API's conventions: {', '.join(LIKES)}.")] = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Pin a convention or declare a limit.")
     ] = None,
     dtypes: Annotated[list[str] | None, Option("--dtype", help=f"Only these: {', '.join(DTYPES)}.")] = None,
-    device: Annotated[str, Option(help="Where its inputs live.")] = "cpu",
-    effort: Annotated[str, Option(help=f"One of {', '.join(EFFORTS)}.")] = "standard",
-    seed: Annotated[int, Option(help="The same seed gives the same cases.")] = 0,
+    device: Annotated[str | None, Option(help="Where its inputs live.", show_default="cpu")] = None,
+    effort: Annotated[str | None, Option(help=f"{', '.join(EFFORTS)}.", show_default="standard")] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same cases.", show_default="0")] = None,
     jobs: Annotated[int | None, Option(help="Worker processes. By default one a core, up to 4.")] = None,
-    timeout: Annotated[float, Option(help="Seconds that one call of the subject may take.")] = 60.0,
+    timeout: Annotated[
+        float | None, Option(help="Seconds that one call may take.", show_default="60")
+    ] = None,
     require: Annotated[list[str] | None, Option(help="Fail if this feature is unsupported.")] = None,
     against: Annotated[str | None, Option(metavar="TARGET", help="The original of a ported model.")] = None,
-    strict: Annotated[bool, Option("--strict", help="Fail on hazards too.")] = False,
-    json_file: Annotated[Path | None, Option("--json", help="Also write the report here.")] = None,
+    strict: Annotated[bool | None, Option("--strict/--no-strict", help="Fail on hazards too.")] = None,
+    json: Annotated[Path | None, Option(metavar="FILE", help="Also write the report as JSON.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write the report as a web page.")] = None,
     repro: Annotated[Path | None, Option(metavar="DIR", help="Write a script for each finding.")] = None,
 ) -> None:
     """Audit TARGET. Exits 0 if it conforms, 1 if it violates, 2 if it could not be audited."""
     with exit_on_error():
-        if json_file:
-            require_writable(json_file)
-        if repro:
-            require_folder(repro)
-        report = audit_or_interrupt(
-            target,
-            kind=kind,
-            like=like,
-            settings=parse_settings(settings or ()),
-            dtypes=dtypes or (),
-            device=device,
-            effort=effort,
-            seed=seed,
-            jobs=jobs,
-            timeout=timeout,
-            require=require or (),
-            against=against,
-            strict=strict,
-            reproduce=repro is not None,
-        )
-        if json_file:
-            write_whole(json_file, report.to_json())
-        scripts = write_reproducers(report, repro) if repro else {}
-    if sys.stdout.isatty():
-        Console().print(render(report))
-    else:
-        print(as_string(render(report)))
-    for part in section("Reproducers", scripts):
-        print(as_string(part))
-    raise typer.Exit(report.exit_status)
+        options = {
+            "kind": kind,
+            "like": like,
+            "settings": parse_settings(settings or ()),
+            "dtypes": dtypes or None,
+            "device": device,
+            "effort": effort,
+            "seed": seed,
+            "jobs": jobs,
+            "timeout": timeout,
+            "require": require or None,
+            "against": against,
+            "strict": strict,
+        }
+        given = {name: value for name, value in options.items() if value is not None}
+        entries = [entry.but(given) for entry in find_config(Path.cwd()).entries(target)]
+        outputs = Outputs(json, html, repro)
+        if len(entries) == 1:
+            raise typer.Exit(audit_one(entries[0], outputs.checked()).exit_status)
+        raise typer.Exit(audit_each([(entry, outputs.named(entry.name).checked()) for entry in entries]))
 
 
 @app.command()

@@ -1,20 +1,20 @@
-"""The pytest plugin: one test for each law and subject. It imports torch only when it meets a law."""
+"""The pytest plugin. It imports torch only when it meets a law or a suite."""
 
 import contextlib
 import inspect
-import sys
-from collections.abc import Generator
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
 
 import pytest
 
+from attnspec.config import TARGET_KEYS, Entry, find_config, with_folders_from
+from attnspec.core.clauses import clause, clauses
 from attnspec.core.errors import AuditError
-from attnspec.core.laws import Law, discover, laws_of
-from attnspec.core.options import Options
-
-if TYPE_CHECKING:
-    from attnspec.core.subject import Subject
+from attnspec.core.laws import Law, laws_of
+from attnspec.core.options import require_one_of
+from attnspec.report.model import Finding
+from attnspec.suites import Candidate, Suite
 
 DEFAULT_TARGETS = {
     "attention": ["attnspec.impl.attention:attention"],
@@ -25,6 +25,7 @@ DEFAULT_TARGETS = {
     "decoder": ["attnspec.impl.decoder:Decoder"],
     "siglip": ["attnspec.impl.siglip:SigLIPLoss"],
 }
+CANDIDATES = pytest.StashKey[dict[tuple[Any, ...], Candidate]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -32,12 +33,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if (target := config.getoption("attnspec")) is None:
+    if config.getoption("attnspec") is None:
         return
-    try:
-        subject_for(target)
-    except AuditError as error:
-        raise pytest.UsageError(str(error)) from None
+    with errors_as(pytest.UsageError):
+        for candidate in chosen(config):
+            if not candidate.laws:
+                raise AuditError(f"No law applies to {candidate.entry.subject}.")
     if config.args_source != pytest.Config.ArgsSource.ARGS:
         config.args = []  # no path was named, so run the installed laws and nothing else
 
@@ -53,68 +54,111 @@ def pytest_make_collect_report(
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> list[pytest.Item] | None:
-    return items_for(laws, collector) if inspect.isfunction(obj) and (laws := laws_of(obj)) else None
+def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: object) -> list["LawItem"] | None:
+    with errors_as(pytest.Collector.CollectError):
+        if type(obj) is Suite:
+            return list(clause_items(obj, name, collector))
+        if inspect.isfunction(obj) and (laws := laws_of(obj)):
+            return [law_item(law, c, collector) for law in laws for c in candidates_for(law.kind, collector)]
+    return None
+
+
+@contextlib.contextmanager
+def errors_as(kind: type[Exception]) -> Iterator[None]:
+    """pytest shows its own errors without a traceback."""
+    try:
+        yield
+    except AuditError as error:
+        raise kind(f"attnspec: {error}") from None
+
+
+def candidate_of(entry: Entry, config: pytest.Config) -> Candidate:
+    """The same one for all the tests that ask the same of a subject, so that it is probed once."""
+    subject = entry.subject if isinstance(entry.subject, str) else id(entry.subject)
+    known, candidate = config.stash.setdefault(CANDIDATES, {}), Candidate(entry)
+    return known.setdefault((subject, entry.name, entry.root, repr(candidate.options)), candidate)
+
+
+def chosen(config: pytest.Config) -> list[Candidate]:
+    entries = find_config(config.invocation_params.dir).entries(config.getoption("attnspec"))
+    return [candidate_of(entry, config) for entry in entries]
+
+
+def candidates_for(kind: str, parent: pytest.Collector) -> list[Candidate]:
+    """A property file runs on --attnspec's target, or else on the project's, or else on impl/."""
+    config = parent.config
+    if config.getoption("attnspec"):
+        return [candidate for candidate in chosen(config) if candidate.kind == kind]
+    entries = find_config(parent.path.parent).targets or [
+        Entry(target, target.rpartition(":")[2], config.invocation_params.dir, {"kind": kind})
+        for target in DEFAULT_TARGETS[kind]
+    ]
+    return [candidate for entry in entries if (candidate := candidate_of(entry, config)).kind == kind]
 
 
 class InstalledLaws(pytest.Collector):
-    def collect(self) -> list[pytest.Item]:
-        return items_for(discover(), self)
+    def collect(self) -> list["LawItem"]:
+        return [law_item(law, candidate, self) for candidate in chosen(self.config) for law in candidate.laws]
 
 
-def items_for(laws: list[Law], parent: pytest.Collector) -> list[pytest.Item]:
-    chosen = parent.config.getoption("attnspec")
-    return [
-        LawItem.from_parent(
-            parent,
-            name=f"{law.body.__name__}[{law.clause}-{law.index}-{target.rpartition(':')[2]}]",
-            law=law,
-            target=target,
-        )
-        for law in laws
-        for target in ([chosen] if chosen else DEFAULT_TARGETS[law.kind])
-        if not chosen or subject_for(chosen).kind == law.kind
-    ]
+def law_item(law: Law, candidate: Candidate, parent: pytest.Collector) -> "LawItem":
+    name = f"{law.body.__name__}[{law.clause}-{law.index}-{candidate.entry.name}]"
+    line = law.body.__code__.co_firstlineno - 1
+    return LawItem.from_parent(parent, name=name, laws=[law], candidate=candidate, line=line)
 
 
-@cache
-def subject_for(target: str) -> "Subject":
-    from attnspec.core.defaults import their_defaults
-    from attnspec.run.bind import bind
-    from attnspec.run.inline import like_a_worker
-    from attnspec.run.targets import load
+def clause_items(suite: Suite, name: str, parent: pytest.Collector) -> Iterator["LawItem"]:
+    for key in suite.options:
+        require_one_of("option", key, [key for key in TARGET_KEYS if key not in ("target", "name")])
+    options = with_folders_from(Path.cwd(), suite.options)
+    entries = find_config(parent.path.parent).entries(suite.subject)
+    for entry in entries:
+        candidate = candidate_of(entry.but(options), parent.config)
+        groups: dict[str, list[Law]] = {clause_id: [] for clause_id in clauses()}
+        for law in candidate.laws:
+            groups.setdefault(law.clause, []).append(law)
+        candidate.options.require_known_clauses(groups)
+        prefix = f"{entry.name}-" if suite.subject is None or len(entries) > 1 else ""
+        for clause_id, laws in groups.items():
+            if laws:
+                item = f"{name}[{prefix}{clause_id}]"
+                yield LawItem.from_parent(parent, name=item, laws=laws, candidate=candidate, line=0)
 
-    with like_a_worker(), contextlib.redirect_stdout(sys.stderr):
-        with their_defaults():
-            thing = load(target)
-        return bind(thing, Options())
+
+class Broken(Exception):
+    """The subject breaks the clause. An expected failure excuses this and nothing else."""
 
 
 class LawItem(pytest.Item):
-    def __init__(self, *, law: Law, target: str, **node: Any) -> None:
+    """One law, or all the laws of one clause, on one subject."""
+
+    def __init__(self, *, laws: list[Law], candidate: Candidate, line: int, **node: Any) -> None:
         super().__init__(**node)
-        self.law, self.target = law, target
+        self.laws, self.candidate, self.line = laws, candidate, line
+        self.excuse = candidate.options.expected_failures.get(laws[0].clause)
+        if self.excuse:
+            # One law of a failing clause may well pass, so only a whole clause can pass unexpectedly.
+            whole = len(laws) == sum(law.clause == laws[0].clause for law in candidate.laws)
+            strictness = {} if whole else {"strict": False}
+            self.add_marker(pytest.mark.xfail(reason=self.excuse, raises=Broken, **strictness))
 
     def runtest(self) -> None:
-        from attnspec.core.clauses import clause
-        from attnspec.report.model import Finding
         from attnspec.report.text import as_string, finding
-        from attnspec.run.check import check
-        from attnspec.run.diagnose import diagnose
-        from attnspec.run.inline import like_a_worker
 
-        with like_a_worker():
-            subject = subject_for(self.target)
-            laws = [law for law in discover() if law.kind == subject.kind]
-            (result,) = diagnose([check(self.law, subject)], [*laws, self.law], subject)
-        if result.status == "fail":
-            pytest.fail(as_string(finding(Finding(result, []))), pytrace=False)
-        if result.status == "hazard":
+        result = self.candidate.check(self.laws)
+        if result.status == "hazard" and not (self.excuse or self.candidate.options.strict):
             pytest.xfail(f"hazard: {result.detail}")
+        if result.status in ("fail", "hazard"):
+            raise Broken(as_string(finding(Finding(result, []))))
         if result.status != "pass":
             if result.errored or clause(result.clause).core:
-                pytest.fail(f"{result.clause} is undecided: {result.detail}", pytrace=False)
+                raise AuditError(f"{result.clause} is undecided: {result.detail}")
             pytest.skip(f"{result.status}: {result.detail}")
 
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, Broken | AuditError):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
     def reportinfo(self) -> tuple[Any, int, str]:
-        return self.path, self.law.body.__code__.co_firstlineno - 1, self.name
+        return self.path, self.line, self.name

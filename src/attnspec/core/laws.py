@@ -2,14 +2,20 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from attnspec.core.errors import AuditError
+from attnspec.run.targets import import_file
 
 if TYPE_CHECKING:
     from attnspec.core.cases import Space
 
 Body = Callable[[Any, Any], None]
+Cause = str | Callable[[Any, Any, Any], str | None] | None
 PACKAGES = ("attnspec.properties", "attnspec.golden")
 
 
@@ -19,7 +25,7 @@ class Law:
     cases: "Space"
     body: Body
     index: int  # among the laws stacked on one function
-    cause: str | None = None
+    cause: Cause = None
 
     @property
     def kind(self) -> str:
@@ -31,10 +37,11 @@ class Law:
         return f"{self.body.__module__.rpartition('.')[2]}::{self.body.__name__}[{self.index}]"
 
 
-def law(clause: str, cases: "Space", *, cause: str | None = None) -> Callable[[Body], Body]:
+def law(clause: str, cases: "Space", *, cause: Cause = None) -> Callable[[Body], Body]:
     """Run `body(subject, case)` on every subject of the cases' kind. Stack it to reuse one body.
 
     `cause` is what a failure proves about a subject that agrees with the oracle on the same case.
+    If that needs finding out, it is a function of the subject, the smallest case and its boundary.
     """
 
     def attach(body: Body) -> Body:
@@ -49,11 +56,49 @@ def laws_of(thing: object) -> list[Law]:
     return list(reversed(getattr(thing, "__dict__", {}).get("attnspec_laws", [])))
 
 
-def discover() -> list[Law]:
+def discover(folders: Iterable[str] = ()) -> list[Law]:
+    """The installed laws, then those in the user's own folders."""
     modules = [
         importlib.import_module(f"{package}.{module.name}")
         for package, prefix in zip(PACKAGES, ("test_", "test_replay"), strict=True)
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__)
         if module.name.startswith(prefix)
     ]
-    return [found for module in modules for thing in vars(module).values() for found in laws_of(thing)]
+    laws = [found for module in modules for thing in vars(module).values() for found in laws_of(thing)]
+    names = {found.name: found for found in laws}
+    for found in (found for folder in folders for found in laws_in_folder(Path(folder))):
+        if found.name not in names:
+            laws.append(names.setdefault(found.name, found))
+        elif place_of(names[found.name]) != place_of(found):  # rather than one law that two files import
+            raise AuditError(f"{place_of(found)} has the name of {place_of(names[found.name])}. Rename it.")
+    return laws
+
+
+def place_of(found: Law) -> str:
+    return f"{found.body.__code__.co_filename}, line {found.body.__code__.co_firstlineno}"
+
+
+def laws_in_folder(folder: Path) -> list[Law]:
+    files = [path for path in sorted(folder.rglob("[!_.]*.py")) if path.name != "conftest.py"]
+    if not (laws := [found for path in files for found in laws_in_file(path)]):
+        raise AuditError(f"No file in {folder} has a function marked with @attnspec.law.")
+    return laws
+
+
+def laws_in_file(path: Path) -> list[Law]:
+    try:
+        laws = [found for thing in vars(import_file(path)).values() for found in laws_of(thing)]
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # sys.exit and pytest.skip too
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path.resolve())
+        ]
+        line = lines[-1] if lines else getattr(error, "lineno", None) or 1
+        raise AuditError(f"Loading {path}, line {line} failed: {type(error).__name__}: {error}") from None
+    for found in laws:
+        if not (isinstance(found.clause, str) and hasattr(found.cases, "case")):
+            raise AuditError(
+                f'{place_of(found)}: write @law("my.clause", attention_cases(...)), or the like.'
+            )
+    return laws

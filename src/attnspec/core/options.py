@@ -1,8 +1,9 @@
 """What the user asked for, validated before any work starts."""
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from attnspec.core.errors import AuditError
@@ -33,6 +34,8 @@ class Options:
     require: tuple[str, ...] = ()
     against: Any = None  # the original that a port is compared with: a target, or a live object
     strict: bool = False
+    properties: tuple[str, ...] = ()  # folders of the user's own laws
+    expected_failures: Mapping[str, str] = field(default_factory=dict)  # clause → reason
     reproduce: str | None = None  # the target, when each finding is to carry a script that loads it
 
     def __post_init__(self) -> None:
@@ -45,6 +48,53 @@ class Options:
         require_one_of("effort", self.effort, EFFORTS)
         if not 0 < self.timeout <= 1e6:
             raise AuditError(f"The timeout must be between 0 and 1e6 seconds, not {self.timeout}.")
+        for folder in self.properties:
+            if not Path(folder).is_dir():
+                raise AuditError(
+                    f"There is no folder {folder}. `properties` lists folders of property files."
+                )
+        for clause_id, reason in self.expected_failures.items():
+            if not (isinstance(reason, str) and reason.strip()):
+                raise AuditError(f"The expected failure of {clause_id} needs a reason.")
+
+    def require_known_clauses(self, known: Collection[str]) -> None:
+        for clause_id in self.expected_failures:
+            require_one_of("clause in expected_failures:", clause_id, known)
+
+
+def options_from(
+    *,
+    settings: Mapping[str, object] | None = None,
+    dtypes: Iterable[object] | str = (),
+    device: object = "cpu",
+    require: Iterable[str] | str = (),
+    properties: Iterable[Path | str] | Path | str = (),
+    expected_failures: Mapping[str, str] | None = None,
+    jobs: int | None = None,
+    **rest: Any,
+) -> Options:
+    """Options from the looser forms in which people write them. `jobs` is only checked."""
+    if jobs is not None and not 1 <= jobs <= 256:
+        raise AuditError(f"The number of jobs must be between 1 and 256, not {jobs}.")
+    if not isinstance(expected_failures, Mapping | None):
+        raise AuditError('expected_failures gives each clause a reason: {"attention.output": "why"}.')
+    return Options(
+        settings={name: ",".join(map(str, listed(value))) for name, value in (settings or {}).items()},
+        dtypes=tuple(name.removeprefix("torch.") for name in names(dtypes)),
+        device=str(device),
+        require=names(require),
+        properties=tuple(dict.fromkeys(str(Path(folder).resolve()) for folder in listed(properties))),
+        expected_failures=dict(expected_failures or {}),
+        **rest,
+    )
+
+
+def listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def names(given: Iterable[object] | str) -> tuple[str, ...]:
+    return tuple(name for item in listed(given) for name in str(item).replace(",", " ").split())
 
 
 def parse_settings(assignments: Collection[str]) -> dict[str, str]:

@@ -3,10 +3,49 @@
 import os
 import re
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from attnspec.core.errors import AuditError
+from attnspec.report.html import to_html
 from attnspec.report.model import Report
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Where one audit's files go."""
+
+    json: Path | None
+    html: Path | None
+    repro: Path | None
+
+    def named(self, name: str) -> "Outputs":
+        """For one of several targets: report.json becomes report.NAME.json, and DIR becomes DIR/NAME."""
+        json, html = (
+            path.with_name(f"{path.stem}.{name}{path.suffix}")
+            if path and (path.is_file() or not path.exists())
+            else path
+            for path in (self.json, self.html)
+        )
+        return Outputs(json, html, self.repro and self.repro / name)
+
+    def checked(self) -> Self:
+        if self.json and self.html and self.json.resolve() == self.html.resolve():
+            raise AuditError(f"--json and --html both name {self.json}. Give each a file of its own.")
+        if self.repro:
+            require_folder(self.repro)
+        for path in filter(None, (self.json, self.html)):
+            require_writable(path)
+        return self
+
+    def write(self, report: Report) -> dict[str, str]:
+        """Returns what became of each finding's reproducer."""
+        if self.json:
+            write_whole(self.json, report.to_json())
+        if self.html:
+            write_whole(self.html, to_html(report))
+        return write_reproducers(report, self.repro) if self.repro else {}
 
 
 def require_writable(path: Path) -> None:

@@ -25,6 +25,7 @@ class Check:
     counterexample: dict[str, Any] | None = None
     diagnosis: str | None = None
     same_cause_as: str | None = None  # the clause whose counterexample stands for this one too
+    expected_failure: str | None = None  # the reason that the user gave
     reproducer: str | None = None  # a script that fails while the fault is there
 
 
@@ -58,7 +59,8 @@ class Report(Profile):
 
     @property
     def failures(self) -> list[Check]:
-        return [c for c in self.checks if c.status == "fail" or (self.strict and c.status == "hazard")]
+        failing = ("fail", "hazard") if self.strict else ("fail",)
+        return [c for c in self.checks if c.status in failing and not c.expected_failure]
 
     @property
     def findings(self) -> list[Finding]:

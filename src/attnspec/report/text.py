@@ -31,6 +31,8 @@ def render(report: Report) -> RenderableType:
 def summary(report: Report) -> str:
     counts = ", ".join(f"{report.counts[status]} {status}" for status in STATUSES if report.counts[status])
     cases, found = sum(check.cases for check in report.checks), len(report.findings)
+    excused = sum(bool(c.expected_failure) for c in report.checks if c.status in ("fail", "hazard"))
+    counts += f"; {excused} failed as expected" if excused else ""
     return (
         f"{'PARTIAL: the audit was interrupted. ' if report.partial else ''}"
         f"{found} finding{'' if found == 1 else 's'}. Clauses: {counts or 'none'}. "
@@ -43,10 +45,24 @@ def coverage(report: Report) -> dict[str, dict[str, str]]:
     sources = {name: f"  ({source})" for name, source in report.pinned_by.items()}
     exhausted = {clause_id: detail for clause_id, detail in details(report, "pass").items() if detail}
     return {
+        **expectations(report),
         "Conventions": {name: value + sources.get(name, "") for name, value in report.conventions.items()},
         "Limits": grouped(report.limits | exhausted),
         "Inconclusive": grouped(details(report, "inconclusive")),
         "Not checked": grouped(details(report, "unsupported")),
+    }
+
+
+def expectations(report: Report) -> dict[str, dict[str, str]]:
+    if not (expected := [check for check in report.checks if check.expected_failure]):
+        return {}
+    met = [check for check in expected if check.status in ("fail", "hazard")]
+    return {
+        "Failed, and not expected to": grouped({c.clause: c.status for c in report.failures}),
+        "Failed as expected": grouped({c.clause: str(c.expected_failure) for c in met}),
+        "Expected to fail, but did not": grouped(
+            {c.clause: f"now {c.status} (was: {c.expected_failure})" for c in expected if c not in met}
+        ),
     }
 
 

@@ -26,6 +26,6 @@ def like_a_worker() -> Iterator[None]:
 def run_inline(thing: Any, options: Options) -> tuple[Profile, list[Check]]:
     with like_a_worker():
         subject = bind(thing, options)
-        laws = [law for law in discover() if law.kind == subject.kind]
+        laws = [law for law in discover(options.properties) if law.kind == subject.kind]
         checks = by_clause([check(law, subject) for law in laws])
         return profile_of(subject), with_reproducers(diagnose(checks, laws, subject), laws, subject)

@@ -65,12 +65,13 @@ def main() -> None:
     start = json.loads(requests.readline())
     options = Options(**start["options"])
     monitor.set(journal := Journal(Path(start["journal"]), options.timeout, start["fatal"]))
-    known = discover()
+    discover()  # before the target can shadow what the laws import
     with like_a_worker():
         try:
             torch.default_generator.manual_seed(options.seed % 2**63)
             with their_defaults():
                 thing = load(start["target"])
+            known = discover(options.properties)
             subject = bind(thing, options)
         except AuditError as error:
             answer({"error": str(error)})

@@ -1,0 +1,91 @@
+"""What the pytest plugin tests: a user's suites, and the subjects behind them."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from attnspec.config import Entry
+from attnspec.core.errors import AuditError
+from attnspec.core.laws import Law, discover
+from attnspec.core.options import options_from
+from attnspec.report.model import Check, merged
+from attnspec.run.targets import instantiate, load
+
+if TYPE_CHECKING:
+    from attnspec.core.subject import Subject
+
+
+@dataclass(frozen=True)
+class Suite:
+    subject: Any
+    options: dict[str, Any]
+
+
+def suite(subject: Any = None, **options: Any) -> Suite:
+    """One test for each clause, once it is assigned to a name in a test file.
+
+    It takes what `audit` takes, on top of `[tool.attnspec]`. With no subject it tests every target there.
+    """
+    return Suite(subject, options)
+
+
+class Candidate:
+    """A subject under pytest. Collection only loads it; the first of its tests to run probes it."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.options = entry, options_from(**entry.options)
+
+    @contextlib.contextmanager
+    def at_home(self) -> Iterator[None]:
+        from attnspec.run.inline import like_a_worker
+
+        with like_a_worker(), contextlib.chdir(self.entry.root), contextlib.redirect_stdout(sys.stderr):
+            yield
+
+    @cached_property
+    def thing(self) -> Any:
+        import torch
+
+        from attnspec.core.defaults import their_defaults
+
+        subject = self.entry.subject
+        with self.at_home(), their_defaults():
+            torch.default_generator.manual_seed(self.options.seed % 2**63)
+            thing = load(subject) if isinstance(subject, str) else subject
+            torch.default_generator.manual_seed(self.options.seed % 2**63)  # the weights that `bind` builds
+            return instantiate(thing)
+
+    @cached_property
+    def kind(self) -> str:
+        from attnspec.run.bind import kind_of
+
+        return self.options.kind or kind_of(self.thing, self.options)
+
+    @cached_property
+    def laws(self) -> list[Law]:
+        kind = self.kind  # loads the target with a seed, before a property file can import it without
+        return [law for law in discover(self.options.properties) if law.kind == kind]
+
+    @cached_property
+    def probed(self) -> "Subject | AuditError":
+        from attnspec.run.bind import bind
+
+        try:
+            with self.at_home():
+                return bind(self.thing, self.options)
+        except AuditError as error:
+            return error  # kept, so that the other tests do not probe again
+
+    def check(self, laws: list[Law]) -> Check:
+        """The result of some laws of one clause."""
+        from attnspec.run.check import check
+        from attnspec.run.diagnose import diagnose
+
+        if isinstance(subject := self.probed, AuditError):
+            raise AuditError(str(subject))
+        with self.at_home():
+            result = merged([check(law, subject) for law in laws])
+            return diagnose([result], [*self.laws, *laws], subject)[0]
