@@ -13,6 +13,7 @@ Verdict = Callable[[Case], bool | None]  # whether a case fails; None if it coul
 MOST_WORK = 30_000  # for a trial larger than the counterexample
 FRESH, FRESH_WORK = 40, 6_000  # of the cases that try to refute each condition
 BUDGET = 10**7  # the work that one step of the survey may spend, where the counterexample is large
+FEW = 4  # when more values of an option fail, those that pass are more likely idle than right
 SMALL = 20  # sizes up to this keep those cases cheap
 TILES = (8, 16, 32, 64, 128, 256)
 
@@ -106,7 +107,9 @@ class Survey:
             yield from filter(None, (changed(case, *other) for other in case.substitutes(condition.field)))
         count = max(2, min(FRESH, BUDGET // affordable))
         for seed, case in zip(range(count), cycle(rng.sample(starts, len(starts))), strict=False):
-            for name, values in rng.sample(list(self.axes.items()), len(self.axes) // 2):
+            # Every other case keeps the options, which a fault that needs several would otherwise lose.
+            axes = [axis for axis in self.axes.items() if seed % 2 or axis[0] in case.ladders]
+            for name, values in rng.sample(axes, len(axes) // 2):
                 if name in case.ladders:  # small sizes are cheap, and the likeliest to have been overlooked
                     values = tuple(size for size in values if (size or 0) <= SMALL) or values
                 case = changed(case, name, rng.choice(values)) or case
@@ -129,7 +132,7 @@ class Survey:
         passing = [off, *(value for value, fails in outcomes.items() if fails is False)]
         some, every = (self.failing.describe(name, failing, every) for every in (False, True))
         used = Condition(every, lambda case: case.uses(name, off), name) if every else None
-        if some and (not used or len(passing) > max(1, len(failing) / 2)):
+        if some and (not used or (len(failing) <= FEW and len(passing) > max(1, len(failing) / 2))):
             yield Condition(some, lambda case: getattr(case, name) not in passing, name, used)
         elif used:
             yield used

@@ -1,5 +1,6 @@
 """Binds a SigLIP loss: finds where its scalars go and what they mean, then what it does not take."""
 
+import contextlib
 import math
 from itertools import product
 from typing import Any
@@ -81,12 +82,23 @@ def detect_reading(loss: Loss, original: Any, candidates: list[dict[str, Slot]],
     def misfits(reading: tuple[dict[str, Slot], str, str, int]) -> list[float]:
         adopt(reading)
         first, *others = (misfit(loss, case) for case in probes)
+        if conventions["normalisation"] == "caller" and ignores_a_length(loss, anchor):
+            first = math.inf
         # Unit rows suit every loss, so only the first probe may choose them.
         return [first, conventions["normalisation"] == "caller", *others]
 
     positions = range(scalars_returned(loss, original, candidates[0], anchor))
     readings = product(candidates, *map(conventions.candidates, ("temperature", "normalisation")), positions)
     adopt(min(readings, key=misfits))  # type: ignore[arg-type]
+
+
+def ignores_a_length(loss: Loss, case: SiglipCase) -> bool:
+    """A loss that normalises either tower meant to normalise both."""
+    with contextlib.suppress(Rejected, Violation, Discard), trial(case):
+        batch = loss.batch(case)
+        same = loss.again(batch, batch)
+        return any(same.admits(loss(batch.but(**{name: getattr(batch, name) * 8})).loss) for name in "xy")
+    return False
 
 
 def scalars_returned(loss: Loss, original: Any, slots: dict[str, Slot], anchor: SiglipCase) -> int:
