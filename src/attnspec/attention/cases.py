@@ -153,7 +153,10 @@ class AttentionCase(Case):
 
     def variants(self, axes: Axes) -> list[Self]:
         lively = self.but(seed=self.seed + 1)
-        for name, dull in {"scores": ("integers", "zero"), "values": ("integers",)}.items():
+        for name, dull in {
+            "scores": ("integers", "zero", "one_power_of_two"),
+            "values": ("integers",),
+        }.items():
             if getattr(self, name) in dull and "normal" in axes.get(name, ()):
                 lively = lively.but(**{name: "normal"})
         dense = lively.scores == "sparse" and "normal" in axes.get("scores", ())  # sparse ones skip channels

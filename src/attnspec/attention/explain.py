@@ -201,7 +201,9 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
             fresh = wider if boundary.holds(wider) else fresh
         square = attempt >= 6 and case.rows == case.keys  # some faults need as many queries as keys
         queries = None if square else case.rows + step % 3
-        room = [("queries", grown["keys"] + case.rows - case.keys)] if case.rows > case.keys else []
+        room = (
+            [("queries", grown["keys"] + case.rows - case.keys + step % 3)] if case.rows > case.keys else []
+        )
         for name, size in (*room, *grown.items(), ("queries", queries)):
             other = attend.adapt(fresh.but(**{name: size}))
             if attend.takes(other) and boundary.holds(other) and other.work() < 20 * case.work() + 5000:

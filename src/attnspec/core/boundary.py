@@ -13,6 +13,7 @@ Verdict = Callable[[Case], bool | None]  # whether a case fails; None if it coul
 MOST_WORK = 30_000  # for a trial larger than the counterexample
 FRESH, FRESH_WORK = 40, 6_000  # of the cases that try to refute each condition
 BUDGET = 10**7  # the work that one step of the survey may spend, where the counterexample is large
+RESEEDS = 4
 FEW = 4  # when more values of an option fail, those that pass are more likely idle than right
 SMALL = 20  # sizes up to this keep those cases cheap
 TILES = (8, 16, 32, 64, 128, 256)
@@ -69,10 +70,12 @@ class Survey:
             if not plain and getattr(case, field.name) != field.default:
                 self.add(self.option(field.name, field.default))
         self.add(self.dtype())
-        for text, holds, undone in case.relations():
+        # Where only lucky values fail, a size that passes proves nothing.
+        steady = sum(bool(self.verdict(case.but(seed=case.seed + n))) for n in range(1, RESEEDS + 1)) > 1
+        for text, holds, undone in case.relations() if steady else ():
             if self.fails(**undone) is False:
                 self.add([Condition(text, holds, next(iter(undone)))])
-        for name in case.ladders:
+        for name in case.ladders if steady else ():
             self.add(self.size(name))
         # A tiny case needs much that the fault does not, so each condition must survive other cases.
         self.conditions = [condition for condition in self.conditions if condition.text]

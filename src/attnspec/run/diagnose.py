@@ -69,12 +69,12 @@ def with_equal_messages_joined(checks: list[Check]) -> list[Check]:
 def failure_of(check: Check, law: Law, subject: Subject) -> Failure:
     assert check.counterexample is not None
     case = law.cases.case.from_recipe(check.counterexample["case"])
-    general = (
-        check.status == "fail"
-        and case.trace is None
-        and verdict_of(type(subject).assert_agrees, subject, case)
-    )
-    return Failure(check, law, case, bool(general))
+    if check.status == "fail" and case.trace is None:
+        # A sharper law may fail on values that the oracle lets pass, though not on ordinary ones.
+        for variant in [case] if law.cause else case.variants({"scores": ("normal",)}):
+            if verdict_of(type(subject).assert_agrees, subject, variant):
+                return Failure(check, law, variant, general=True)
+    return Failure(check, law, case, general=False)
 
 
 def verdict_of(body: Body, subject: Subject, case: Case) -> bool | None:
@@ -93,8 +93,8 @@ def explained(failure: Failure, laws: list[Law], subject: Subject) -> tuple[Boun
     where = f"It fails only with {'; '.join(boundary.texts)}." if boundary.texts else None
     if failure.general and not cause and not where:
         where = "It fails on many kinds of input: no one option or size was found to be needed."
-    with trial(case):
-        example = failure.example | subject.illustrate(case) | {"boundary": boundary.texts}
+    with trial(shown := type(case).from_recipe(failure.example["case"])):
+        example = failure.example | subject.illustrate(shown) | {"boundary": boundary.texts}
     diagnosis = " ".join(filter(None, (cause, where))) or None
     return boundary, replace(failure.check, diagnosis=diagnosis, counterexample=example)
 
