@@ -1,6 +1,7 @@
 """The `attnspec` command."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,12 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+@app.callback()
+def tolerate_any_locale() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # reports have ± and √ in them
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def complain(error: AuditError) -> None:
