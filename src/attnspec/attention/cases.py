@@ -202,7 +202,8 @@ class AttentionCase(Case):
         if name == "queries" and self.rows != self.keys:
             wider.append(("unequal numbers of queries and keys", lambda case: case.rows != case.keys))
         if name in ("kv_heads", "group"):
-            wider.append(("heads > 1", lambda case: case.heads > 1))
+            # With three axes, a subject cannot tell samples from heads.
+            wider.append(("heads > 1", lambda case: (case.batch if case.axes == 3 else case.heads) > 1))
         return wider
 
     def size(self, name: str) -> int:

@@ -191,7 +191,7 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
         fresh = case.but(seed=case.seed + attempt + 1, grad=case.grad and "all")
         if case.values not in ("large", "tiny"):
             fresh = fresh.but(values="normal")
-        if case.scores in ("integers", "zero"):
+        if case.scores in ("integers", "zero", "one_power_of_two"):
             fresh = fresh.but(scores="normal")
         grown = {"width": step + 2, "keys": step + 3, "batch": step % 2 + 1, "kv_heads": step % 3 + 1}
         grown = {name: getattr(case, name) + more - 1 for name, more in grown.items()}
