@@ -133,7 +133,8 @@ class LawItem(pytest.Item):
     """One law, or all the laws of one clause, on one subject."""
 
     def __init__(self, *, laws: list[Law], candidate: Candidate, line: int, **node: Any) -> None:
-        super().__init__(**node)
+        # Only an id given as text is split at its bracket, as are those that --lf remembers.
+        super().__init__(nodeid=f"{node['parent'].nodeid}::{node['name']}", **node)
         self.laws, self.candidate, self.line = laws, candidate, line
         self.excuse = candidate.options.expected_failures.get(laws[0].clause)
         if self.excuse:
