@@ -90,7 +90,15 @@ class Survey:
         return Boundary(self.conditions)
 
     def refuted(self, condition: Condition) -> bool:
-        return any(map(self.verdict, self.fresh_without(condition)))
+        return any(
+            self.verdict(case) and not self.is_another_fault(case) for case in self.fresh_without(condition)
+        )
+
+    def is_another_fault(self, case: Case) -> bool:
+        """It is one if it also fails without the options that this fault needs."""
+        options = {c.field for c in self.conditions} - {*case.ladders, "dtype", ""}
+        bare = case.but(**{name: getattr(type(case), name) for name in options})
+        return bare != case and self.subject.takes(bare) and bool(self.verdict(bare))
 
     def fresh_without(self, condition: Condition) -> Iterator[Case]:
         """Cases that meet every condition but this one, with about half of their fields drawn anew."""
