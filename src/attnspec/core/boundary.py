@@ -14,7 +14,7 @@ MOST_WORK = 30_000  # for a trial larger than the counterexample
 FRESH, FRESH_WORK = 40, 6_000  # of the cases that try to refute each condition
 BUDGET = 10**7  # the work that one step of the survey may spend, where the counterexample is large
 RESEEDS = 4
-FEW = 4  # when more values of an option fail, those that pass are more likely idle than right
+FEW = 4  # when more sizes of an option fail, those that pass are likely too large to have an effect
 SMALL = 20  # sizes up to this keep those cases cheap
 TILES = (8, 16, 32, 64, 128, 256)
 
@@ -70,12 +70,12 @@ class Survey:
             if not plain and getattr(case, field.name) != field.default:
                 self.add(self.option(field.name, field.default))
         self.add(self.dtype())
-        # Where only lucky values fail, a size that passes proves nothing.
+        # Where only lucky values fail, another shape that passes proves nothing.
         steady = sum(bool(self.verdict(case.but(seed=case.seed + n))) for n in range(1, RESEEDS + 1)) > 1
         for text, holds, undone in case.relations() if steady else ():
             if self.fails(**undone) is False:
                 self.add([Condition(text, holds, next(iter(undone)))])
-        for name in case.ladders if steady else ():
+        for name in case.ladders:
             self.add(self.size(name))
         # A tiny case needs much that the fault does not, so each condition must survive other cases.
         self.conditions = [condition for condition in self.conditions if condition.text]
@@ -143,7 +143,8 @@ class Survey:
         passing = [off, *(value for value, fails in outcomes.items() if fails is False)]
         some, every = (self.failing.describe(name, failing, every) for every in (False, True))
         used = Condition(every, lambda case: case.uses(name, off), name) if every else None
-        if some and (not used or (len(failing) <= FEW and len(passing) > max(1, len(failing) / 2))):
+        telling = len(failing) <= FEW or isinstance(failing[0], str)
+        if some and (not used or (telling and len(passing) > max(1, len(failing) / 2))):
             yield Condition(some, lambda case: getattr(case, name) not in passing, name, used)
         elif used:
             yield used
