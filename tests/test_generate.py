@@ -11,6 +11,8 @@ from attnspec.attention import attention_cases
 from attnspec.core.generate import covered, generate
 from attnspec.core.laws import discover
 from attnspec.impl.attention import attention
+from attnspec.run.check import check
+from attnspec.run.inline import like_a_worker
 from support import bound, check_clause
 
 SMALL = {"group": 1, "keys": [1, 2, 5], "queries": [None, 3], "width": [1, 8], "draws": 0}
@@ -69,6 +71,7 @@ def test_a_forced_case_shrinks_to_the_boundary_of_its_fault():
 
 def test_a_subject_that_reseeds_torch_does_not_change_the_cases():
     seen = {True: [], False: []}
+    law = next(law for law in discover() if law.clause == "attention.output")
 
     def recorder(reseed):
         def subject(q, k, v):
@@ -80,5 +83,8 @@ def test_a_subject_that_reseeds_torch_does_not_change_the_cases():
         return subject
 
     for reseed in seen:
-        check_clause(recorder(reseed), "attention.output")
-    assert seen[True] == seen[False]
+        subject = bound(recorder(reseed))
+        seen[reseed].clear()  # how long it was probed depends on its pace
+        with like_a_worker():
+            check(law, subject)
+    assert seen[True] == seen[False] != []

@@ -57,7 +57,8 @@ def test_a_right_loss_passes_however_it_learns_its_rank(function):
         (zoo.OneHopTooMany, 2, ranks_faults.TWICE),
         (zoo.GatherWithoutGradient, 2, ranks_faults.DETACHED),
         (zoo.DividedByGlobalBatch, 2, ranks_faults.FACTOR),
-        (zoo.MatchesInEveryBlock, 2, None),
+        (zoo.MatchesInEveryBlock, 2, ranks_faults.LABELLED),
+        (zoo.GradientGoesForwards, 3, None),
     ],
 )
 def test_a_fault_is_named_only_if_it_fits(faulty, size, diagnosis):

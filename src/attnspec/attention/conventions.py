@@ -46,7 +46,13 @@ def detect(attend: Attend, anchor: AttentionCase, probes: Probes) -> None:
         if case is not None:
             conventions.detect(name, lambda: misfit(attend, attend.adapt(case)))
 
-    detect_on("grouping", probe("kv_groups"))
+    detect_on("grouping", grouped := probe("kv_groups"))
+    if (
+        grouped
+        and misfit(attend, scored := grouped.but(scores="normal"))
+        and not misfit(attend, scored.but(group=1))
+    ):
+        conventions["grouping"] = conventions.candidates("grouping")[0]  # its keys and values disagree
     detect_on("causal", probe("causal", "more_keys") or probe("causal", "more_queries"))
     if (windowed := probe("window")) and conventions["window"] == "size":
         detect_window_size(attend, windowed)

@@ -1,6 +1,7 @@
 """Learns what an attention function does not take. Only raising counts: a wrong answer is never a limit."""
 
 import inspect
+import time
 import timeit
 from functools import partial
 from typing import Any
@@ -109,7 +110,10 @@ def learn_pace(attend: Attend, anchor: AttentionCase) -> None:
     """A subject that loops over single scores is slow, not hung, so it is spared the large cases."""
     for length in (32, 128, 512):
         case = attend.adapt(anchor.but(queries=None, keys=length))
-        seconds = min(timeit.repeat(partial(attend.refusal, case), number=1, repeat=2))
+        # Processor time, so that a busy machine does not make a subject look slow.
+        seconds = min(
+            timeit.repeat(partial(attend.refusal, case), timer=time.process_time, number=1, repeat=2)
+        )
         if seconds > attend.options.timeout / 100:
             attend.limits.most_work = case.work()
             attend.notes.append(f"It is slow, so no case is larger than one head of {case.keys} tokens.")
