@@ -27,10 +27,7 @@ HARD = ["sparse", "negative", "overflowing", "rising", "large", "lopsided"]
 )
 @law("attention.gradients", attention_cases(needs="backward weights", grad="all", returns="weights", **SMALL))
 def test_gradients_agree_with_the_oracle(attend, case):
-    inputs = case.inputs()
-    result, expected = attend(inputs), attend.expect(inputs)
-    assert_within(result.output, expected.output)
-    attend.assert_right_gradients(case, result, expected)
+    attend.assert_agrees(case)
 
 
 TIED = {"grad": "q k v", "scores": "zero", "values": "one_hot", "value_width": None}

@@ -13,6 +13,7 @@ from attnspec.attention import layouts
 from attnspec.attention.apis import APIS
 from attnspec.attention.bounds import Expected
 from attnspec.attention.inputs import Inputs, Window
+from attnspec.attention.oracle import kv_head_of_each
 from attnspec.attention.rows import telling_rows
 from attnspec.attention.subject import CHOICES
 from attnspec.core.compare import assert_within
@@ -113,14 +114,13 @@ def worst_ratio(output: Tensor, inputs: Inputs, conventions: Conventions, rows: 
 def heads_of(inputs: Inputs, conventions: Conventions) -> Iterator[tuple[int, int, Inputs]]:
     """One head at a time, so that memory does not grow with their number."""
     batch, heads, _, _ = inputs.scores_shape
-    kv_heads = inputs.k.shape[1]
+    kv_head = kv_head_of_each(heads, inputs.k.shape[1], conventions).tolist()
 
     def one(x: Tensor, sample: int, head: int) -> Tensor:
         return x[sample % x.shape[0], head % x.shape[1]][None, None]
 
     for b, h in product(range(batch), range(heads)):
-        kv = h // (heads // kv_heads) if conventions["grouping"] == "blocks" else h % kv_heads
-        tensors = {"q": h, "k": kv, "v": kv, "mask": h, "bias": h}
+        tensors = {"q": h, "k": kv_head[h], "v": kv_head[h], "mask": h, "bias": h}
         part = {name: one(x, b, i) for name, i in tensors.items() if (x := getattr(inputs, name)) is not None}
         for name, index in {"key_lengths": b, "sinks": h}.items():
             if (x := getattr(inputs, name)) is not None:

@@ -48,6 +48,11 @@ def visibility(inputs: Inputs, conventions: Mapping[str, str], rows: Tensor | No
     return visible.expand(batch, heads, len(query), keys)
 
 
+def kv_head_of_each(heads: int, kv_heads: int, conventions: Mapping[str, str]) -> Tensor:
+    head = torch.arange(heads)
+    return head // (heads // kv_heads) if conventions["grouping"] == "blocks" else head % kv_heads
+
+
 class Forward:
     """Every intermediate of one call, or of some `rows` of it. `kept` marks what survived dropout."""
 
@@ -60,9 +65,7 @@ class Forward:
     ) -> None:
         self.inputs = inputs
         heads, self.kv_heads = inputs.q.shape[1], inputs.k.shape[1]
-        head = torch.arange(heads)
-        in_blocks = conventions["grouping"] == "blocks"
-        self.kv_head = head // (heads // self.kv_heads) if in_blocks else head % self.kv_heads
+        self.kv_head = kv_head_of_each(heads, self.kv_heads, conventions)
         self.q = rows_of(inputs.q, rows).double()
         self.k, self.v = self.for_each_head(inputs.k), self.for_each_head(inputs.v)
         self.visible = visibility(inputs, conventions, rows)
