@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import torch
@@ -39,7 +39,12 @@ class Case:
         return self
 
     def but(self, **changes: Any) -> Self:
-        return replace(self, **changes)
+        """`dataclasses.replace`, which would take a tenth of an audit, without its call of `__init__`."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **changes)
+        if len(vars(other)) > len(vars(self)):
+            raise TypeError(f"{type(self).__name__} has no field {(changes.keys() - vars(self)).pop()!r}")
+        return other
 
     def random(self, purpose: str) -> random.Random:
         """Choices that follow from the recipe alone, whatever the subject does to global generators."""

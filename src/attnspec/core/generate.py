@@ -50,6 +50,7 @@ def narrowed(space: Space, subject: Subject) -> Space:
     """Leave out the values that the subject never takes."""
     anything = replace(space, needs=frozenset(), work=2**62)
     simplest = space.case(**{name: values[0] for name, values in space.axes.items()})
+    simplest = subject.fit(simplest, anything) or simplest  # once, rather than for every value
 
     def survivors(name: str) -> tuple[Any, ...]:
         fitted = (subject.fit(simplest.but(**{name: v}), anything, keep=name) for v in space.axes[name])
