@@ -2,7 +2,7 @@
 
 from attnspec import law
 from attnspec.decoder import Inputs, assert_blind, decoder_cases
-from attnspec.decoder.explain import wrong_padding
+from attnspec.decoder.explain import wrong_packing, wrong_padding
 
 
 def assert_as_alone(model, case, inputs, sequences, what):
@@ -32,7 +32,7 @@ def test_padding_leaves_real_tokens_unchanged(model, case):
     assert_as_alone(model, case, inputs, inputs.real.long(), "the padded logits")
 
 
-@law("decoder.packing", decoder_cases(needs="packing", packed=True))
+@law("decoder.packing", decoder_cases(needs="packing", packed=True), cause=wrong_packing)
 def test_packed_documents_stay_apart(model, case):
     inputs = model.inputs(case)
     last = inputs.documents == inputs.documents[:, -1:]

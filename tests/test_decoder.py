@@ -7,9 +7,12 @@ import torch
 from torch import nn
 
 from attnspec import AuditError, audit
+from attnspec.core.laws import discover
 from attnspec.core.options import DTYPES
 from attnspec.decoder import DecoderCase
 from attnspec.impl.decoder import Decoder
+from attnspec.run.diagnose import diagnose
+from attnspec.run.inline import like_a_worker
 from gallery.decoder import correct, leaks, losses, positions
 from support import bound, check_clause
 
@@ -38,6 +41,36 @@ def test_each_clause_fails_on_its_fault_and_passes_on_the_twin(clause):
 )
 def test_the_first_layer_that_leaks_is_named(model, layer):
     assert layer in check_clause(model, "decoder.causality", effort="quick").diagnosis
+
+
+class RotationRestarts(correct.Rotary):
+    def positions(self, keys, real, start):
+        return super().positions(keys, real, start) - start
+
+
+class SecondLayerForgets(correct.Rotary):
+    def visible(self, queries, keys, layer):
+        return (keys <= queries) & ((keys >= queries[0]) | (layer == 0))
+
+
+@pytest.mark.parametrize(
+    ("model", "clause", "words"),
+    [
+        (positions.IgnoresPadding, "padding", "The padding mask hides nothing"),
+        (positions.PositionsFromThePad, "padding", "as when positions count it"),
+        (positions.PositionsRestartInTheCache, "cache", "Positions do not advance"),
+        (RotationRestarts, "cache", "Positions do not advance"),
+        (SecondLayerForgets, "cache", "the first layer to go wrong is blocks.1.out"),
+        (positions.StepsForgetPadding, "cache", "a single step sees the padding"),
+        (positions.StepsOutgrowTheWindow, "cache", "length > 12"),
+        (leaks.DocumentsOfTheFirstRow, "packing", "the first row's documents"),
+    ],
+)
+def test_a_cause_is_named_only_if_it_fits(model, clause, words):
+    failure = check_clause(model, f"decoder.{clause}", effort="quick")
+    with like_a_worker():
+        (finding,) = diagnose([failure], discover(), bound(model))
+    assert words in finding.diagnosis
 
 
 @pytest.mark.parametrize("model", [Decoder, correct.CentredScores, correct.Experts])

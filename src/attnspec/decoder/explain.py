@@ -9,9 +9,10 @@ from torch.nn import functional as F
 from attnspec.core.boundary import Boundary
 from attnspec.core.compare import Bounded, as_float64
 from attnspec.core.evidence import FEWEST_WITNESSES, fails, reproduces
+from attnspec.core.layers import recording
 from attnspec.decoder.cache import decode_in_parts
 from attnspec.decoder.cases import DecoderCase, Inputs
-from attnspec.decoder.layers import bounded_outputs, recording
+from attnspec.decoder.layers import bounded_outputs, outputs_of
 from attnspec.decoder.leaks import assert_blind
 from attnspec.decoder.loss import both_losses, labelled
 from attnspec.decoder.subject import Decode
@@ -76,16 +77,53 @@ def wrong_cache(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
         assert_blind(model, fresh, inputs, ~inputs.is_real(), inputs.is_real(), "")
     if all(forgets(fresh.but(padding="")) for fresh in fresh_cases(model, case)):
         return "The cache is ignored: a cached step gives what its token gives alone."
-    layers = {first_layer_off(model, fresh, model.inputs(fresh)) for fresh in fresh_cases(model, case)} - {
-        None
-    }
-    return f"With the cache, the first layer to go wrong is {layers.pop()}." if len(layers) == 1 else None
+    padded = fresh_cases(model, case.but(padding="left")) if case.padding else []
+    if padded and all(step_sees_padding(model, fresh) for fresh in padded):
+        return "With the cache, a single step sees the padding that the full pass hides."
+    layers = {first_layer_off(model, fresh, model.inputs(fresh)) for fresh in fresh_cases(model, case)}
+    if len(named := [layer for layer in layers if layer]) != 1:
+        return None
+    if all(stands_still(model, fresh.but(padding=""), named[0]) for fresh in fresh_cases(model, case)):
+        return f"Positions do not advance with the cache, which first shows in the output of {named[0]}."
+    return f"With the cache, the first layer to go wrong is {named[0]}."
+
+
+def step_sees_padding(model: Decode, case: DecoderCase) -> bool:
+    inputs, edges = model.inputs(case), [0, case.length - 1, case.length]
+    others = model.rewritten(case, inputs, ~inputs.is_real())
+    before, after = (decode_in_parts(model, case, x, edges)[0] for x in (inputs, others))
+    return bool(fails(model.assert_same, case, after, before, inputs, inputs.places() == edges[1], ""))
+
+
+def stands_still(model: Decode, case: DecoderCase, layer: str) -> bool:
+    """Whether every single step has the same position, judged by the layer's output for the last one."""
+    inputs, last = model.inputs(case), case.length - 1
+    rewritten = model.rewritten(case, inputs, inputs.places() < last)
+    shuffled = inputs.but(tokens=inputs.tokens[:, [*case.permutation(last).tolist(), last]])
+    whole = bounded_outputs(model, case, inputs)[layer].map(lambda x: x[:, last:])
+
+    def full(inputs: Inputs) -> Tensor:
+        return outputs_of(model, case, inputs)[layer][:, -1:]
+
+    def stepped(inputs: Inputs) -> Tensor:
+        with recording(model.copy_in(case.dtype), inputs[:, last:].tokens.shape, latest=True) as outputs:
+            decode_in_parts(model, case, inputs, list(range(case.length + 1)))
+        return as_float64(outputs[layer])
+
+    cached = whole.around(step := stepped(inputs))
+    if whole.admits(step):
+        return False
+    if whole.admits(full(rewritten)):  # it comes before any attention, so it shows the position itself
+        return cached.admits(full(Inputs(inputs.tokens[:, last:])))
+    # Attention that reads the earlier tokens, but has lost their order.
+    reads = not cached.admits(stepped(rewritten))
+    return reads and cached.admits(stepped(shuffled)) and not whole.admits(full(shuffled))
 
 
 def first_layer_off(model: Decode, case: DecoderCase, inputs: Inputs) -> str | None:
     whole = bounded_outputs(model, case, inputs)
     for cut in (case.length - 1, 1):  # the parts differ in length, so only the second is recorded
-        with recording(model.copy_in(case.dtype), inputs[:, cut:]) as outputs:
+        with recording(model.copy_in(case.dtype), inputs[:, cut:].tokens.shape) as outputs:
             decode_in_parts(model, case, inputs, [0, cut, case.length])
         for name in filter(outputs.__contains__, whole):
             right = Bounded(whole[name].value[:, cut:], whole[name].bound)
@@ -108,13 +146,20 @@ def is_poisoned(model: Decode, case: DecoderCase) -> bool:
 
 
 def wrong_padding(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
-    def changes_nothing(fresh: DecoderCase) -> bool:
+    def hides_nothing(fresh: DecoderCase) -> bool:
         inputs = model.inputs(fresh)
-        unmasked = inputs.but(real=torch.ones_like(inputs.is_real()))
-        return model.logits(fresh, inputs).equal(model.logits(fresh, unmasked))
+        real, logits = inputs.is_real(), model.logits(fresh, inputs)
+        if logits.equal(model.logits(fresh, inputs.but(real=torch.ones_like(real)))):
+            return True
+        # The mask may still set the positions, so see if each row reads both ends of its padding.
+        pads = (~real).sum(1, keepdim=True)
+        right = Bounded(logits, model.noise(fresh, inputs)).only(real[..., None])
+        ends = (model.rewritten(fresh, inputs, (inputs.places() == end) & ~real) for end in (0, pads - 1))
+        moved = ((right.ratios(model.logits(fresh, other)) > 1).flatten(1).any(1) for other in ends)
+        return all(rows.equal(pads[:, 0] > 0) for rows in moved)
 
     def is_as_alone(fresh: DecoderCase) -> bool:
-        inputs = model.inputs(fresh)[:1]
+        inputs = model.inputs(fresh := fresh.but(batch=1))
         real = inputs.is_real()
         assert_blind(model, fresh, inputs, ~real, real, "")
         alone, padded = Inputs(inputs.tokens[real][None]), model.logits(fresh, inputs)[real][None]
@@ -124,10 +169,26 @@ def wrong_padding(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
     if is_poisoned(model, case):
         return POISONED
     left, right = (fresh_cases(model, case.but(padding=side)) for side in ("left", "right"))
-    if all(map(changes_nothing, left)):
+    if all(map(hides_nothing, left)):
         return "The padding mask hides nothing."
     if all(map(is_as_alone, right)) and not any(map(is_as_alone, left)):
         return (
             "Padding is hidden, but on the left it still moves the real tokens, as when positions count it."
         )
+    return None
+
+
+def wrong_packing(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
+    def follows_the_first_row(fresh: DecoderCase) -> bool:
+        inputs = model.inputs(fresh)
+        assert inputs.documents is not None
+        first, logits = torch.arange(fresh.batch)[:, None] == 0, model.logits(fresh, inputs)
+        others_merged, first_merged = (
+            model.logits(fresh, inputs.but(documents=inputs.documents.where(kept, 1)))
+            for kept in (first, ~first)
+        )
+        return others_merged.equal(logits) and not first_merged[1:].equal(logits[1:])
+
+    if all(map(follows_the_first_row, fresh_cases(model, case))):
+        return "Every row is masked with the first row's documents."
     return None

@@ -1,39 +1,17 @@
 """Looks inside a model, to name the first layer at which something goes wrong."""
 
-import contextlib
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
-
 from torch import Tensor, nn
 
-from attnspec.core.autodiff import tensors_in
 from attnspec.core.compare import Bounded, as_float64
+from attnspec.core.layers import recording
 from attnspec.decoder.cases import DecoderCase, Inputs
 from attnspec.decoder.subject import Decode, spread
-
-
-@contextlib.contextmanager
-def recording(module: nn.Module, inputs: Inputs) -> Iterator[dict[str, Tensor]]:
-    """Each layer's first output of shape (B, L, ·), in the order in which the layers finish."""
-    outputs: dict[str, Tensor] = {}
-
-    def record(name: str, layer: nn.Module, _: Any, returned: Any) -> None:
-        for output in tensors_in(returned)[:1]:
-            if output.shape[:-1] == inputs.tokens.shape and output.is_floating_point():
-                outputs.setdefault(f"{name} ({type(layer).__name__})".lstrip(), output.clone())
-
-    with contextlib.ExitStack() as hooks:
-        for name, layer in module.named_modules():
-            with contextlib.suppress(RuntimeError):  # scripted layers take no hooks
-                hooks.enter_context(layer.register_forward_hook(partial(record, name)))
-        yield outputs
 
 
 def outputs_of(
     model: Decode, case: DecoderCase, inputs: Inputs, module: nn.Module | None = None
 ) -> dict[str, Tensor]:
-    with recording(module := model.ready(case, module), inputs) as outputs:
+    with recording(module := model.ready(case, module), inputs.tokens.shape) as outputs:
         model.call(case, inputs, module)
     return {name: as_float64(output) for name, output in outputs.items()}
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.compare import as_float64
 from attnspec.core.errors import Misshapen, Rejected, Violation
+from attnspec.core.layers import blame, recording
 from attnspec.decoder.cases import DecoderCase, Inputs
-from attnspec.decoder.layers import first_layer_to_move, outputs_of, recording
+from attnspec.decoder.layers import first_layer_to_move, outputs_of
 from attnspec.decoder.subject import Decode
 
 SCALES = (1.1, 1.3, 1.7, 1.9)  # of the upstream gradient; each rounds the backward pass anew
@@ -47,7 +48,7 @@ def gradient_to(
         for part in module.modules():
             if isinstance(part, nn.Embedding):
                 hooks.enter_context(part.register_forward_hook(nudge))
-        layers = hooks.enter_context(recording(module, inputs)) if layer else {}
+        layers = hooks.enter_context(recording(module, inputs.tokens.shape)) if layer else {}
         result = model.call(case, inputs, module, grad=True)
         output = layers.get(layer) if layer else result.logits(*inputs.tokens.shape)
         if nudges and output is not None:
@@ -98,7 +99,3 @@ def assert_blind(
         layer = next((n for n in layers if steady_gradient(model, case, inputs, hidden, watched, n)), None)
         faint = f"The leak lies below the rounding noise, and only a gradient shows it. {blame(layer) or ''}"
         raise Violation(f"the logits send a gradient of {size:.2g} to {source}", diagnosis=faint.strip())
-
-
-def blame(layer: str | None) -> str | None:
-    return layer and f"The leak first shows in the output of {layer}."

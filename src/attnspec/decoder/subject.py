@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded, as_float64, assert_within
 from attnspec.core.evidence import randomness
 from attnspec.core.modules import ModuleSubject
@@ -56,6 +57,11 @@ class Decode(ModuleSubject):
 
     def requires(self, role: str) -> bool:
         return role in self.roles and self.parameters[self.roles[role]] is REQUIRED
+
+    def takes(self, case: Case) -> bool:
+        """Any length up to the longest, so that a boundary can be found between those that are generated."""
+        rounded = self.adapt(case).size("length")
+        return rounded >= case.size("length") and super().takes(case.but(length=rounded))
 
     def inputs(self, case: DecoderCase) -> Inputs:
         inputs = Inputs(case.draw(self.alphabet, "tokens"))
