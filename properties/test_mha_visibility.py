@@ -4,28 +4,21 @@ import torch
 
 from attnspec import assert_within, assume, law
 from attnspec.mha import mha_cases
-
-LOUD = 30  # lifts a hidden score over a timid stand-in for -inf, but not over the customary -1e4
-
-
-def rewritten(module, case, scene, keys, gain=1):
-    def rewrite(tokens):
-        return (gain * case.normal("fresh", *tokens.shape)).where(keys[..., None], tokens)
-
-    if module.crosses(scene):
-        return scene.but(sources=tuple(map(rewrite, scene.sources)))
-    return scene.but(x=rewrite(scene.x))
+from attnspec.mha.leaks import LOUD, Rewrite, leak_cause, rewritten
 
 
 def assert_unseen(module, case, scene, keys):
     """Rewriting `keys`, (B, S), moves no output from which they are hidden."""
-    blind = ~(module.reachable(scene) & keys[:, None]).any(-1, keepdim=True)
-    assume(keys.any() and (blind & module.real(scene)).any())
-    other = rewritten(module, case, scene, keys, 1 if case.dtype == "float16" else LOUD)
-    assert_within(module(case, other), module.settled(case, scene).only(blind))
+    rewrite = Rewrite.of(module, case, scene, keys)
+    assume(keys.any() and rewrite.blind.any())
+    assert_within(module(case, rewrite.after), module.settled(case, scene).only(rewrite.blind))
 
 
-@law("mha.causality", mha_cases(needs="causal", causal=True, length=[2, 3, 5, 8, 17, 33, 70, 130, 260]))
+@law(
+    "mha.causality",
+    mha_cases(needs="causal", causal=True, length=[2, 3, 5, 8, 17, 33, 70, 130, 260]),
+    cause=leak_cause,
+)
 def test_the_future_cannot_change_the_past(module, case):
     assume(case.length > 1)
     future = torch.arange(case.length) >= case.random("cut").randrange(1, case.length)
@@ -34,13 +27,13 @@ def test_the_future_cannot_change_the_past(module, case):
     assert_unseen(module, case, scene, future[None])
 
 
-@law("mha.padding", mha_cases(needs="padding", padding=["right", "scattered"]))
+@law("mha.padding", mha_cases(needs="padding", padding=["right", "scattered"]), cause=leak_cause)
 def test_padding_cannot_change_a_real_token(module, case):
     scene = module.scene(case)
     assert_unseen(module, case, scene, ~scene.padding)
 
 
-@law("mha.visibility", mha_cases(draws=20))
+@law("mha.visibility", mha_cases(draws=20), cause=leak_cause)
 def test_a_hidden_key_changes_nothing(module, case):
     scene = module.scene(case)
     keys = torch.arange(module.visible(scene).shape[-1])

@@ -9,7 +9,9 @@ from torch import nn
 from attnspec import AuditError, audit
 from attnspec.core.options import DTYPES
 from attnspec.impl.multihead import FusedMultiHeadAttention as Fused
+from attnspec.mha.form import MAYBE_ACROSS_THE_BATCH
 from gallery.mha import correct, mutants
+from support import bound, check_clause
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -49,10 +51,35 @@ def test_weights_are_placed_with_no_options_and_the_original_is_untouched(module
         (mutants.merged_flat, "no transpose"),
         (mutants.late_edge, "off by one"),
         (mutants.keys_unturned, "Only one of q and k"),
+        (mutants.lopsided_window, "one key too far ahead"),
     ],
 )
 def test_a_named_fault_is_diagnosed(module, words):
     assert words in audit(module, effort="quick")["mha.output"].diagnosis
+
+
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [(mutants.timid_fill, "lowered by a finite amount"), (mutants.time_norm, "output of second (OverTime)")],
+)
+def test_a_leak_is_named_or_placed(module, words):
+    assert words in audit(module, effort="quick")["mha.causality"].diagnosis
+
+
+class ForgetsBatchFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2)
+
+    def forward(self, x):
+        return x + self.attention(x, x, x)[0]
+
+
+def test_attention_across_the_batch_gets_a_note_and_fails_once_the_layout_is_pinned():
+    assert MAYBE_ACROSS_THE_BATCH in bound(ForgetsBatchFirst()).notes
+    assert MAYBE_ACROSS_THE_BATCH not in bound(correct.torch_module).notes
+    pinned = check_clause(ForgetsBatchFirst(), "mha.batch_independence", settings={"layout": "batch_first"})
+    assert pinned.status == "fail"
 
 
 def test_the_encoder_layers_fast_path_misreads_a_float_mask():

@@ -15,7 +15,7 @@ from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Undecided
 from attnspec.mha.cases import MhaCase, Scene
 from attnspec.mha.declared import declarations
-from attnspec.mha.formula import Formula
+from attnspec.mha.formula import MODULE_FAULTS, Formula
 from attnspec.mha.oracle import (
     Design,
     Norm,
@@ -180,7 +180,7 @@ class Search:
 
     def faults(self, guess: Guess, turnable: bool) -> list[Guess]:
         design = guess.design
-        found = [Guess(design, fault) for fault in (None, *FAULTS)]
+        found = [Guess(design, fault) for fault in (None, *MODULE_FAULTS)]
         found += [
             Guess(replace(design, alibi=True), fault) for fault in FAULTS if fault.name.startswith("bias")
         ]

@@ -19,6 +19,10 @@ ASKED: dict[str, dict[str, str]] = {
     "sample_mask": {"mask": "each"},
     "padding": {"padding": "right"},
 }
+MAYBE_ACROSS_THE_BATCH = (
+    "its tokens mix along the first axis, so it is read as (length, batch, width); if you pass it "
+    "(batch, length, width), it attends across the batch: check with --set layout=batch_first"
+)
 SLOW = Path(grad=True)  # fast paths check their arguments less
 
 
@@ -95,6 +99,7 @@ def find_layout(subject: MultiHead, case: MhaCase) -> None:
             reached = moved(subject, case, subject.scene(case), first, of_sources=bool(case.context))
             if reached[1:, 0].any() and not reached[:, 1:].any():
                 conventions["layout"] = "sequence_first"
+                subject.notes.append(MAYBE_ACROSS_THE_BATCH)
 
 
 def find_context(subject: MultiHead, case: MhaCase) -> MhaCase:

@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from attnspec.attention.faults import FAULTS, Fault
+from attnspec.attention.option_faults import OPTION_FAULTS
 from attnspec.attention.oracle import Forward
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Violation
+from attnspec.core.evidence import reproduces
 from attnspec.core.trial import trial
 from attnspec.mha.cases import MhaCase, Scene
 from attnspec.mha.oracle import Design, Weights, merged, multi_head, project, projections
 from attnspec.mha.storage import ABSENT, Places, indices_of, owner, read
 from attnspec.mha.subject import MultiHead, Path, within_noise
+
+# Only a window's edges: a part of a block may declare one and leave it to the mask that the block passes.
+MODULE_FAULTS = (*FAULTS, *(fault for fault in OPTION_FAULTS if fault.name == "window"))
 
 
 @dataclass(frozen=True)
@@ -59,23 +64,32 @@ class Formula:
             raise Violation(str(violation), **violation.evidence, diagnosis=cause) from None
 
     def diagnose(self, case: MhaCase, scene: Scene, weights: Weights) -> str | None:
-        """Several faults agree on a tiny case, so a longer one must choose among them."""
-        suspects = self.explaining(FAULTS, case, scene, weights)
-        if len(suspects) > 1:
-            longer = self.subject.adapt(case.but(length=8))
-            suspects = self.explaining(suspects, longer, self.subject.scene(longer), weights)
-        return suspects[0].diagnosis if suspects else None
+        """Several faults agree on a tiny case, so a fresh and longer one must confirm the choice."""
+        if not (suspects := self.reproducing(MODULE_FAULTS, case, scene, weights)):
+            return None
+        longer = self.subject.adapt(case.but(seed=case.seed + 1, length=max(8, case.length)))
+        confirmed = self.reproducing(suspects, longer, *self.inputs(longer))
+        return confirmed[0].diagnosis if confirmed else None
 
-    def explaining(
-        self, faults: Sequence[Fault], case: MhaCase, scene: Scene, weights: Weights
-    ) -> list[Fault]:
-        seen = Bounded(self(case, scene, weights).double(), self.expect(scene, weights).bound)
+    def reproducing(
+        self,
+        faults: Sequence[Fault],
+        case: MhaCase,
+        scene: Scene,
+        weights: Weights,
+        rows: Tensor | None = None,
+    ) -> list[Fault] | None:
+        """Those that give the module's wrong output, at least in `rows`. None if it is right there."""
+        actual, right = self(case, scene, weights), self.expect(scene, weights)
+        right = right if rows is None else right.only(rows)
+        if right.admits(actual):
+            return None
         inputs = self.design.inputs(scene, projections(scene, weights))
         outputs = ((fault, fault.output(inputs, self.design.conventions)) for fault in faults)
         return [
-            f
-            for f, heads in outputs
-            if heads is not None and seen.admits(project(merged(heads), weights, "o"))
+            fault
+            for fault, heads in outputs
+            if heads is not None and reproduces(project(merged(heads), weights, "o"), actual, right)
         ]
 
     def gradients(self, case: MhaCase, scene: Scene, weights: Weights, upstream: Tensor) -> Weights:

@@ -41,7 +41,7 @@ def bind(thing: Any, options: Options) -> MultiHead:
         subject = bound(thing, options, causality=("always", "the attention inside it"))
         subject.formula = formula
     if subject.formula:
-        subject.notes.append(where + described(subject.formula))
+        subject.notes.insert(0, where + described(subject.formula))
     caller = subject.caller
     if unused := [n for n in caller.defaults if n not in (*caller.roles.values(), *caller.sources)]:
         subject.notes.append(f"never varied: {', '.join(unused)}")
