@@ -35,6 +35,11 @@ def only_in_a_group(x, y, t, b):
     return ring_loss(x, zoo.Summed.apply(y) if dist.get_world_size() == 1 else y, t, b)
 
 
+class HalvedVisitors(zoo.RingOfRanks):
+    def visitors(self, y):
+        return [rows / 2 for rows in super().visitors(y)]
+
+
 def on_rank_one(mishap):
     def loss(x, y, t, b):
         if dist.is_initialized() and dist.get_rank() == 1:
@@ -58,7 +63,9 @@ def test_a_right_loss_passes_however_it_learns_its_rank(function):
         (zoo.GatherWithoutGradient, 2, ranks_faults.DETACHED),
         (zoo.DividedByGlobalBatch, 2, ranks_faults.FACTOR),
         (zoo.MatchesInEveryBlock, 2, ranks_faults.LABELLED),
-        (zoo.GradientGoesForwards, 3, None),
+        (zoo.SameNeighbourEachHop, 3, ranks_faults.STUCK),
+        (zoo.GradientGoesForwards, 3, ranks_faults.ASTRAY),
+        (HalvedVisitors, 2, None),
     ],
 )
 def test_a_fault_is_named_only_if_it_fits(faulty, size, diagnosis):

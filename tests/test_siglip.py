@@ -77,6 +77,11 @@ def test_a_collapsing_start_gets_the_papers_as_its_remedy():
     assert "b = -10" in result.diagnosis
 
 
+def test_an_underflowing_sigmoid_is_named_and_float64_is_not_cleared():
+    diagnosis = attnspec.audit(faulty.log_of_sigmoid, effort="quick").failures[0].diagnosis
+    assert "sigmoid underflows" in diagnosis and "not float64" not in diagnosis
+
+
 def test_the_oracles_block_size_changes_neither_values_nor_bounds():
     loss = bind(correct.dense, Options())
     batch = loss.batch(SiglipCase(n=17, width=5, rows="matched", t=3.0, bias=-1.0))

@@ -63,6 +63,13 @@ class SiglipCase(Case):
     def work(self) -> int:
         return self.n * (self.n + self.width)
 
+    def roomy(self) -> dict[str, Any]:
+        return {"n": max(self.n, 8), "width": max(self.width, 3)}
+
+    def substitutes(self, name: str) -> list[tuple[str, Any]]:
+        """A wider dtype runs out of range too, at larger logits."""
+        return [("t", max(DEFAULTS["t"]))] if name == "dtype" else []
+
     def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
         options = {"grad": "gradients required", "chunk": "a chunk size"}
         if name in options:

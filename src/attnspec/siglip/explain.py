@@ -10,10 +10,10 @@ from torch import Tensor
 from attnspec.core.boundary import Boundary
 from attnspec.core.compare import Bounded, as_float64
 from attnspec.core.errors import Discard, Misshapen, Rejected
-from attnspec.core.evidence import FEWEST_WITNESSES, reproduces
+from attnspec.core.evidence import FEWEST_WITNESSES, fails, reproduces
 from attnspec.core.trial import trial
 from attnspec.siglip.cases import Batch, SiglipCase
-from attnspec.siglip.oracle import softplus
+from attnspec.siglip.oracle import Exact, softplus
 
 if TYPE_CHECKING:
     from attnspec.siglip.subject import Loss
@@ -108,7 +108,7 @@ def explain(loss: "Loss", case: SiglipCase, boundary: Boundary) -> str | None:
     )
     if "loss" in names:
         infinite = all("loss" in w.wrong and w.wrong["loss"][0].isinf() for w in witnesses)
-        return next(fitting, "The loss is infinite, though the answer fits its dtype." if infinite else None)
+        return next(fitting, None) or (why_infinite(loss, case, witnesses) if infinite else None)
     multiples = (
         f"The gradient of {', '.join(names)} is {factor:g} times what it should be."
         if factor
@@ -118,6 +118,19 @@ def explain(loss: "Loss", case: SiglipCase, boundary: Boundary) -> str | None:
     )
     otherwise = f"The backward pass gets {', '.join(f'd{name}' for name in names)} wrong."
     return f"The forward pass is right. {next(multiples, None) or next(fitting, otherwise)}"
+
+
+def why_infinite(loss: "Loss", case: SiglipCase, witnesses: list[Witness]) -> str:
+    """log(sigmoid(z)) and log(1 + exp(-z)) are lost at the same z, so the words name both."""
+
+    def out_of_range(batch: Batch) -> bool:
+        wrongness = Exact(batch, loss.conventions, slice(None), slice(None)).wrongness
+        return bool(wrongness.to(batch.x.dtype).exp().isinf().any())
+
+    tame = loss.adapt(case.but(t=1.0, bias=0.0, lengths="unit", grad=""))
+    if all(out_of_range(w.batch) for w in witnesses) and fails(loss.assert_agrees, tame) is False:
+        return "The loss is infinite where a pair's sigmoid underflows, or its exponential overflows."
+    return "The loss is infinite, though the answer fits its dtype."
 
 
 def fresh_cases(loss: "Loss", case: SiglipCase, boundary: Boundary) -> Iterator[SiglipCase]:

@@ -12,11 +12,13 @@ from attnspec.siglip.cases import SiglipCase
 from attnspec.siglip.oracle import softplus
 from attnspec.siglip.ranks import RankedLoss
 
-LOCAL = "local negatives only"
-TWICE = "a block counted twice"
-LABELLED = "the diagonal of every block labelled as matching"
-DETACHED = "no gradient through the exchange"
-FACTOR = "a factor of the world size"
+LOCAL = "Each rank has local negatives only."
+TWICE = "Each rank has a block counted twice."
+STUCK = "Every hop brings the same neighbour's rows, so the other ranks' never arrive."
+LABELLED = "The diagonal of every block is labelled as matching."
+DETACHED = "There is no gradient through the exchange."
+ASTRAY = "The gradients of the exchanged rows reach the wrong rank."
+FACTOR = "It is off by a factor of the world size."
 # A tiny case fits several faults by chance. This one tells them apart.
 TELLING = {"n": 3, "width": 8, "rows": "normal", "lengths": "unit", "t": 3.0, "bias": -1.0, "seed": 0}
 
@@ -47,8 +49,8 @@ def fitting(loss: RankedLoss, case: SiglipCase, actual: dict[str, Tensor]) -> se
         return set()
     faults = {FACTOR} if all(scaled(name, 1, size, 1 / size) for name in actual) else set()
     for fault, wrong in faulty_results(loss, case):
-        # No pair counts more than twice, so neither does its error.
-        if all(Bounded(wrong[name], 2 * expected[name].bound).admits(actual[name]) for name in actual):
+        most = max(2, size - 1) if fault == STUCK else 2  # times that a pair counts, and so its error
+        if all(Bounded(wrong[name], most * expected[name].bound).admits(actual[name]) for name in actual):
             faults.add(fault)
     return faults
 
@@ -66,6 +68,19 @@ def faulty_results(loss: RankedLoss, case: SiglipCase) -> Iterator[tuple[str, di
     def total(where: Tensor, x: Tensor = x, y: Tensor = y, labels: Tensor | int = labels) -> Tensor:
         return softplus(-labels * (t * x @ y.T + leaves["bias"]))[where].sum() / len(x)
 
+    def misdelivered(rows: Tensor, ranks: int) -> Tensor:
+        """The same values, whose gradients go to the rank that many places on."""
+        moved = rows.roll(-ranks * case.n, 0)
+        return rows.detach() + (moved - moved.detach())
+
+    def astray(times: int) -> list[Tensor]:
+        """Either tower travels. Its gradient stays where it arrived, or goes as far again."""
+        return [
+            own + sum(total(hops == hop, y=misdelivered(y, times * hop)) for hop in away),
+            own + sum(total(hops == hop, x=misdelivered(x, -times * hop)) for hop in away),
+        ]
+
+    away = range(1, loss.world_size)
     own, others = total(hops == 0), hops > 0
     right = own + total(others)
     cut = [(x, y.detach()), (x.detach(), y), (x.detach(), y.detach())]
@@ -77,6 +92,8 @@ def faulty_results(loss: RankedLoss, case: SiglipCase) -> Iterator[tuple[str, di
         ),
         (TWICE, right + total(hops == 0, labels=-1)),
         *((TWICE, right + total(hops == hop)) for hop in range(loss.world_size)),
+        *((STUCK, own + len(away) * total(hops == hop)) for hop in away),
+        *((ASTRAY, value) for times in (1, 2) for value in astray(times)),
         *((DETACHED, own + total(others, *towers)) for towers in cut),
     ]:
         gradients = torch.autograd.grad(case.upstream * value, list(leaves.values()), retain_graph=True)
