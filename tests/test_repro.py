@@ -6,11 +6,18 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
+from attnspec.core.laws import discover
+from attnspec.repro import prelude, with_reproducers
+from attnspec.repro.program import Program
+from attnspec.repro.tracer import Tracer
+from attnspec.run.check import check as checked
+from attnspec.run.targets import load
 from gallery import entries
 from gallery.judge import audit_until_failure
-from gallery.reproduce import outcome
-from support import run_cli
+from gallery.reproduce import ending, outcome
+from support import bound, run_cli
 
 FAULTS = [
     ("attention", "keys_detached", "attention.gradients"),
@@ -22,11 +29,16 @@ FAULTS = [
     ("attention", "dropout_frozen", "attention.dropout_independence"),
     ("attention", "empty_row_is_nan", "attention.empty_rows"),
     ("attention", "raises_past_a_tile", "attention.totality"),
+    ("attention", "blind_to_itself", "accuracy.scores"),
+    ("attention", "scale_sticks", "attention.traces"),
+    ("attention", "window_cached_by_shape", "attention.window"),
+    ("mha", "torch_encoder_layer", "mha.paths"),
     ("mha", "inner_scale", "mha.output"),
     ("mha", "causal_in_training_only", "mha.paths"),
     ("decoder", "FaintLeak", "decoder.causality"),
     ("decoder", "LayersShareACache", "decoder.cache"),
     ("siglip", "tail_dropped", "siglip.chunks"),
+    ("siglip", "StartsFromZero", "siglip.training"),
     ("siglip", "GatherWithoutGradient", "siglip.rank_gradients"),
 ]
 
@@ -44,6 +56,7 @@ def test_it_fails_on_the_fault_and_passes_on_the_twin(kind, name, clause):
     imports = [node for node in ast.walk(ast.parse(script)) if isinstance(node, ast.Import | ast.ImportFrom)]
     modules = {getattr(node, "module", node.names[0].name).partition(".")[0] for node in imports}
     assert modules <= {"torch", *sys.stdlib_module_names}
+    assert len(script) < 65_536  # the most that GitHub takes in a report
 
 
 def test_text_from_the_subject_stays_text():
@@ -56,6 +69,58 @@ def test_a_finding_that_cannot_be_replayed_gets_a_reason_and_no_script():
     entry, check = found(*FAULTS[0])
     twin = replace(entry.twin, twin=entry.twin)
     assert outcome(twin, check) == (None, "no script: the case passed when it was run again")
+
+
+def script_for(target, clause, **options):
+    subject = bound(load(target), reproduce=target, **options)
+    laws = [law for law in discover() if law.clause == clause]
+    failure = next(found for law in laws if (found := checked(law, subject)).status == "fail")
+    [failure] = with_reproducers([failure], laws, subject)
+    assert failure.reproducer, failure.counterexample["no_reproducer"]
+    return failure.reproducer
+
+
+REMEMBERS = """
+import torch
+
+scales = {{}}
+
+def attend(q, k, v, scale=None):
+    {line}
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+"""
+
+
+def test_state_that_the_audit_left_behind_is_rebuilt_by_the_script(tmp_path):
+    subject, script = tmp_path / "remembers.py", tmp_path / "script.py"
+    subject.write_text(REMEMBERS.format(line="scale = scales.setdefault(q.dtype, scale)"))
+    script.write_text(script_for(f"{subject}:attend", "attention.scale"))
+    assert b"FAIL" in subprocess.run([sys.executable, "-B", script], capture_output=True).stderr
+    subject.write_text(REMEMBERS.format(line="pass"))
+    assert subprocess.run([sys.executable, "-B", script], capture_output=True).returncode == 0
+
+
+def test_an_hf_target_gets_a_script_that_carries_its_config(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    transformers.BertConfig(is_decoder=False).save_pretrained(tmp_path)  # it sees the future
+    script = script_for(f"hf:{tmp_path}", "decoder.causality")
+    (tmp_path / "config.json").unlink()
+    assert str(ending(script)).startswith("FAIL")
+    assert ending(script.replace("'is_decoder': False", "'is_decoder': True")) is None
+
+
+@pytest.mark.parametrize("through_a_view", [False, True])
+def test_a_large_tensor_is_drawn_from_its_seed_only_where_that_gives_it_exactly(through_a_view):
+    with Tracer(program := Program()):
+        tensor = 3 * torch.randn(64, 64, generator=torch.Generator().manual_seed(5))
+        tensor[:, 0] = 7
+        if through_a_view:
+            tensor[1].zero_()
+        tensor = tensor.half().mT
+    source = program.spell(tensor)()
+    rebuilt = eval(source, vars(prelude).copy())
+    assert rebuilt.equal(tensor) and rebuilt.stride() == tensor.stride()
+    assert (len(source) < 300) != through_a_view
 
 
 SUBJECT = """

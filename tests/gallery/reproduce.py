@@ -38,5 +38,5 @@ def outcome(entry, check):
         return None, f"no script: {check.counterexample['no_reproducer']}"
     if ending(script) is None:
         return script, "passes on the fault"
-    error = ending(script.replace(loading(target)[0], loading(twin)[0]))
+    error = ending(script.replace(loading(target, subject)[0], loading(twin, subject)[0]))
     return script, error and f"fails on the twin: {error!r}"

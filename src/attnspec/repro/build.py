@@ -1,29 +1,36 @@
 """Replays a finding under the recorder, ends the script as the law ended, and proves that it fails."""
 
 import contextlib
+import re
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
+from attnspec.core.cases import Case
 from attnspec.core.compare import assert_within
 from attnspec.core.defaults import their_defaults
-from attnspec.core.errors import Rejected
+from attnspec.core.errors import Discard, Rejected
 from attnspec.core.laws import Law
 from attnspec.core.subject import Subject
-from attnspec.core.trial import monitor, trial
+from attnspec.core.trial import trial
 from attnspec.decoder.leaks import assert_blind
 from attnspec.report.model import Check
 from attnspec.repro.decoders import gradient_leak, weights_from_seed
 from attnspec.repro.program import Unwritable
 from attnspec.repro.ranks import across_ranks
 from attnspec.repro.recorder import Recorder, Stopped
-from attnspec.repro.restated import replay
+from attnspec.repro.restated import histories, replays
 from attnspec.repro.script import guarded, loading, written
+from attnspec.repro.training import from_its_own_start
+from attnspec.siglip.cases import SiglipCase
 from attnspec.siglip.ranks_faults import assert_like_one_process
+from attnspec.siglip.subject import Loss
 
 SECONDS_TO_START = 120.0
 
@@ -52,22 +59,44 @@ def reproducer(check: Check, laws: list[Law], subject: Subject, target: str) -> 
     case = law.cases.case.from_recipe(example["case"])
     with their_defaults():
         torch.default_generator.manual_seed(seed)
-        loader, fresh = loading(target)
-    recorder = Recorder(subject, fresh, case, dry=fatal)
-    try:
-        with trial(case), recorder.recording():
-            replay(law, subject, case)
-    except (AssertionError, Stopped) as failure:
-        for body, raises in bodies(recorder, failure, subject.options.timeout):
+        loader, fresh = loading(target, subject)
+    reason, tried = "the case passed when it was run again", set()
+    for body, raises in programs(law, subject, fresh, case, fatal):
+        if body not in tried:
+            tried.add(body)
             script = written(check, seed, loader, weights_from_seed(subject) + body)
-            if dies(script, subject.options.timeout) if fatal else fails(script, raises):
+            if fails_alone(script, subject.options.timeout, by_raising=raises, by_dying=fatal):
                 return script
-        raise Unwritable("the calls of this case alone do not show the fault") from None
-    raise Unwritable("the case passed when it was run again")
+        reason = "the calls of this case alone do not show the fault"
+    raise Unwritable(reason)
 
 
-def bodies(recorder: Recorder, failure: BaseException, timeout: float) -> Iterator[tuple[str, bool]]:
+def programs(law: Law, subject: Subject, fresh: Any, case: Case, fatal: bool) -> Iterator[tuple[str, bool]]:
     """Programs to try, the shortest first, each with whether it fails by an exception of the subject."""
+    if isinstance(subject, Loss) and isinstance(case, SiglipCase) and case.trains and not fatal:
+        yield from_its_own_start(law, subject, fresh, case), False
+        return
+
+    def recorded(replay: Callable[[], object], pruned: bool) -> Iterator[tuple[str, bool]]:
+        recorder = Recorder(subject, fresh, case, dry=fatal)
+        try:
+            with contextlib.suppress(Discard, Rejected), trial(case), recorder.recording():
+                replay()
+        except (AssertionError, Stopped) as failure:
+            yield from bodies(recorder, failure, pruned)
+
+    if fatal:
+        yield from recorded(partial(law.body, subject, case), pruned=False)
+        return
+    for replay in replays(law, subject, case):
+        yield from recorded(replay, pruned=True)
+    for replay in histories(law, subject, case):
+        yield from recorded(replay, pruned=False)
+
+
+def bodies(recorder: Recorder, failure: BaseException, pruned: bool) -> Iterator[tuple[str, bool]]:
+    """If `pruned`, the first leaves out the calls whose results the verdict does not read."""
+    timeout = recorder.subject.options.timeout
     program, causes = recorder.program, list(chain_of(failure))
     steps = len(program.steps)
     if any(isinstance(cause, Stopped | Rejected | SystemExit) for cause in causes):
@@ -94,7 +123,7 @@ def bodies(recorder: Recorder, failure: BaseException, timeout: float) -> Iterat
         ending = f"if {asked}:\n    sys.exit({f'FAIL: {failure}'!r})"
     else:
         raise Unwritable("the law decides outside torch; end it with assert_within or an assert on a tensor")
-    for every_call in (False, True):
+    for every_call in (False, True) if pruned else (True,):
         yield "\n".join(program.lines(ending, steps, every_call)), False
 
 
@@ -104,25 +133,15 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
-def fails(script: str, by_raising: bool) -> bool:
-    path = list(sys.path)
-    try:
-        with monitor.get().calling(), their_defaults(), contextlib.redirect_stdout(None):
-            exec(compile(script, "<reproducer>", "exec"), {"__name__": "__main__"})
-    except SystemExit as request:
-        return str(request.code).startswith("FAIL")
-    except Exception as error:
-        frames = list(traceback.walk_tb(error.__traceback__))
-        if by_raising and not isinstance(error, NameError | ImportError) and len(frames) > 1:
-            return True
-        raise Unwritable(f"the script raised {error!r}") from None
-    finally:
-        sys.path[:] = path
-    return False
-
-
-def dies(script: str, timeout: float) -> bool:
-    """Whether it crashes or hangs a process of its own, as opposed to raising."""
-    command, patience = [sys.executable, "-"], timeout + SECONDS_TO_START
+def fails_alone(script: str, timeout: float, *, by_raising: bool, by_dying: bool) -> bool:
+    """Whether it fails as the finding did, in a process that holds nothing from the audit's calls."""
+    command, patience = [sys.executable, "-B", "-"], timeout + SECONDS_TO_START
     ended = subprocess.run(command, input=script.encode(), capture_output=True, timeout=patience)
-    return ended.returncode != 0 and b"Traceback (most recent call last)" not in ended.stderr
+    said = ended.stderr.decode(errors="replace")
+    if ended.returncode == 0 or re.search(r"^FAIL: ", said, re.MULTILINE):
+        return ended.returncode != 0
+    if "Traceback (most recent call last)" not in said:
+        return by_dying
+    if by_raising and not re.search(r"^(Name|Import|ModuleNotFound)Error", said, re.MULTILINE):
+        return not by_dying
+    raise Unwritable(f"the script raised {said.strip().splitlines()[-1]}")

@@ -1,10 +1,13 @@
-"""What only a decoder's script needs: weights from a seed, and leaks that show in gradients alone."""
+"""What only a decoder's script needs: `hf:` models, weights from a seed, and leaks in gradients alone."""
 
 import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from attnspec.core.autodiff import tensors_in
+from attnspec.core.subject import Subject
+from attnspec.decoder import pretrained
 from attnspec.decoder.leaks import SCALES
 from attnspec.decoder.weights import enliven
 from attnspec.repro.models import Models
@@ -17,6 +20,23 @@ def generator(name):
 
 enliven(subject := copy.deepcopy(subject), types.SimpleNamespace(generator=generator))
 """
+
+
+def pretrained_model(name: str, subject: Subject) -> tuple[str, Any]:
+    """The lines that build an `hf:` target, and the model. A tiny one carries its whole config."""
+    real, remote = subject.conventions["weights"] == "real", subject.options.settings.get("remote_code")
+    model: Any = pretrained.build(name, subject.options, real=real)
+    trust = ", trust_remote_code=True" * (remote == "true")
+    stored = f"from_pretrained({str(Path(name).resolve()) if Path(name).is_dir() else name!r}{trust})"
+    if real:
+        return f"subject = transformers.AutoModelForCausalLM.{stored}\n", model
+    kind = f"transformers.{type(model.config).__name__}"
+    if trust:
+        kind = f"type(transformers.AutoConfig.{stored}.get_text_config(decoder=True))"
+    config = f"config = {kind}.from_dict({Program().spell(model.config.to_diff_dict())()})\n"
+    config += f"config.name_or_path = {model.config.name_or_path!r}\n" * bool(trust)  # where its code is
+    built = f"transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32{trust})"
+    return f"{config}subject = {built}\n", model
 
 
 def weights_from_seed(subject: Any) -> str:

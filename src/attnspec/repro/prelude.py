@@ -18,6 +18,11 @@ def unpack(text, dtype, shape):
     return torch.frombuffer(data, dtype=torch.uint8).view(dtype).reshape(shape).clone()
 
 
+def put(tensor, index, value):
+    tensor[index] = value
+    return tensor
+
+
 def tensors(result):
     """Every tensor in a result, in order."""
     if hasattr(result, "keys"):
@@ -71,6 +76,27 @@ def check_no_gradient(model, tokens, keywords, logits_at, seed, scales, hidden, 
     # What rounding leaves of terms that cancel changes with the scale. A leak does not.
     if all((gradient(scale) - first).norm() < first.norm() / 2 for scale in scales):
         sys.exit(f"FAIL: the logits send a gradient of {first.abs().max():.2g} to hidden tokens")
+
+
+def recall_after_training(
+    loss, scalars, features, noise, steps, rate, fresh_pairs, seed, n, width, normalise
+):
+    """Train two linear towers and the loss's own scalars, and return recall@1 on fresh pairs."""
+    generator, unit = torch.Generator().manual_seed(seed), torch.nn.functional.normalize
+    towers = torch.randn(2, features, width, generator=generator) / features**0.5
+    offsets = torch.randn(2, 1, width, generator=generator) / features**0.5
+
+    def embed(n):
+        drawn = torch.randn(3, n, features, generator=generator)
+        return torch.baddbmm(offsets, drawn[0] + noise * drawn[1:], towers)
+
+    optimizer = torch.optim.Adam([weight.requires_grad_() for weight in (towers, offsets, *scalars)], lr=rate)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(*(unit(embed(n), dim=-1) if normalise else embed(n))).backward()
+        optimizer.step()
+    x, y = unit(embed(fresh_pairs), dim=-1)
+    return ((x @ y.T).argmax(-1) == torch.arange(fresh_pairs)).double().mean().item()
 
 
 def on_ranks(functions, timeout):

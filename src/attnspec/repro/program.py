@@ -12,10 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import resolve_name
 
 from attnspec.core.trial import LARGEST_SHOWN
+from attnspec.repro import prelude
 
 MOST_BYTES = 2**24  # of one tensor
+MOST_LISTED = 512  # elements of a tensor that has a formula
+IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|and|or|xor)__")
 Source = Callable[[], str]  # most steps are never written, so their constants are never encoded
 
 
@@ -36,6 +40,7 @@ class Program:
         self.steps: list[Step] = []
         self.known: dict[int, tuple[Any, str]] = {}  # by id; holding each object keeps its id its own
         self.counts: Counter[str] = Counter()
+        self.formula: Callable[[Tensor], str | None] = lambda tensor: None
 
     def knows(self, value: Any) -> bool:
         return id(value) in self.known
@@ -67,14 +72,14 @@ class Program:
             expression = self.known[id(value)][1]
             return lambda: expression
         if isinstance(value, Tensor):
-            return frozen(value)
+            return frozen(value, self.formula(value))
         if isinstance(value, SimpleNamespace):
             return self.call("types.SimpleNamespace", (), vars(value))
         if isinstance(value, slice):
             return self.call("slice", (value.start, value.stop, value.step), {})
         if type(value) is dict:
-            items = self.spell(list(value.items()))
-            return lambda: f"dict({items()})"
+            items = [(self.spell(key), self.spell(part)) for key, part in value.items()]
+            return lambda: f"{{{', '.join(f'{key()}: {part()}' for key, part in items)}}}"
         if isinstance(value, tuple | list):
             parts, comma = [self.spell(part) for part in value], "," * (len(value) == 1)
             form = "[{}]" if isinstance(value, list) else f"({{}}{comma})"
@@ -85,6 +90,27 @@ class Program:
         parts = [("", self.spell(value)) for value in args]
         parts += [(f"{name}=", self.spell(value)) for name, value in kwargs.items()]
         return lambda: f"{function}({', '.join(prefix + part() for prefix, part in parts)})"
+
+    def operation(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Source:
+        name = resolve_name(func) or f"torch.Tensor.{func.__name__}"
+        if not name.startswith("torch.Tensor."):
+            return self.call(name, args, kwargs)
+        owner, name = self.spell(args[0]), name.removeprefix("torch.Tensor")
+        if name.endswith(".__get__"):
+            return lambda: owner() + name.removesuffix(".__get__")
+        if name == ".__getitem__":
+            index = self.index(args[1])
+            return lambda: f"{owner()}[{index()}]"
+        method = self.call(name, args[1:], kwargs)
+        return lambda: owner() + method()
+
+    def index(self, index: Any) -> Source:
+        if isinstance(index, tuple) and len(index) > 1:
+            parts = [self.index(part) for part in index]
+            return lambda: ", ".join(part() for part in parts)
+        if isinstance(index, slice) and index.step is None:
+            return lambda: ":".join("" if end is None else plain(end) for end in (index.start, index.stop))
+        return self.spell(index)
 
     def lines(self, ending: str, steps: int, every_call: bool) -> list[str]:
         """Of the first `steps` steps, those that `ending` needs."""
@@ -116,15 +142,33 @@ def plain(value: Any) -> str:
     raise Unwritable(f"a script cannot build a {type(value).__name__}")
 
 
-def frozen(tensor: Tensor) -> Source:
+def frozen(tensor: Tensor, formula: str | None = None) -> Source:
     """Source for a tensor's present values, on its device and with its strides."""
-    values, suffix = tensor.detach(), "" if tensor.is_cpu else f".to({plain(tensor.device)})"
+    stored, view, grad = tensor.detach(), "", ".requires_grad_()" * tensor.requires_grad
+    moved = "" if tensor.is_cpu else f".to({plain(tensor.device)})"
+    layout = list(tensor.shape), list(tensor.stride()), tensor.storage_offset()
     if tensor.numel() and (not tensor.is_contiguous() or tensor.storage_offset()):
-        values = values.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
-        suffix += f".as_strided({list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset()})"
-    suffix += ".requires_grad_()" * tensor.requires_grad
-    values = values.to("cpu", copy=True)
-    return lambda: literal(values) + suffix
+        stored = stored.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+        view = f".as_strided{layout}"
+    stored, device = stored.to("cpu", copy=True), tensor.device
+
+    def source() -> str:
+        if formula and stored.numel() > MOST_LISTED:
+            wanted = stored.to(device).as_strided(*layout) if view else stored.to(device)
+            if gives(formula, wanted):
+                return formula + grad
+        return literal(stored) + moved + view + grad
+
+    return source
+
+
+def gives(formula: str, wanted: Tensor) -> bool:
+    def layout(t: Tensor) -> object:
+        strides = None if t.is_contiguous() else t.stride()
+        return t.dtype, t.device, t.requires_grad, t.storage_offset(), strides
+
+    made = eval(formula, vars(prelude).copy())
+    return layout(made) == layout(wanted) and made.equal(wanted)
 
 
 def literal(tensor: Tensor) -> str:

@@ -172,7 +172,9 @@ class Recorder(Monitor):
             if between_runs and ((actual.cpu() - value).isnan() & bound.isfinite()).any():
                 # Noise that was measured on NaN is no measure, so the script asks only for numbers.
                 bound = bound.masked_fill(bound.isfinite(), torch.finfo(bound.dtype).max)
-            value, bound = (t if program.knows(t) else t.detach().contiguous() for t in (value, bound))
+            value, bound = (
+                t if program.knows(t) else t.detach().contiguous().clone() for t in (value, bound)
+            )
             for stem, tensor in (("expected", value), ("allowed", bound)):
                 if not program.knows(tensor):
                     program.call_it(tensor, program.define(stem, program.spell(tensor)))

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from attnspec.core.errors import AuditError
+from attnspec.core.subject import Subject
 from attnspec.report.model import Check
 from attnspec.repro import prelude
+from attnspec.repro.decoders import pretrained_model
 from attnspec.repro.program import Unwritable
 from attnspec.run.targets import Pretrained, import_file, instantiate, load, parse
 
@@ -23,7 +25,7 @@ class InSource(ast.NodeTransformer):
         return ast.Attribute(ast.Name("source"), node.id)
 
 
-def loading(target: str) -> tuple[str, Any]:
+def loading(target: str, subject: Subject) -> tuple[str, Any]:
     """The lines that leave the target in `subject`, and what they leave there."""
     try:
         parsed, thing = parse(target), load(target)
@@ -31,7 +33,8 @@ def loading(target: str) -> tuple[str, Any]:
     except AuditError as error:
         raise Unwritable(str(error)) from None
     if isinstance(parsed, Pretrained):
-        raise Unwritable("an hf: target has no line that loads it; audit a function that returns the model")
+        lines, built = pretrained_model(parsed.name, subject)
+        return LOADING + lines, built
     module, expression = parsed
     root = Path.cwd()
     if module.endswith(".py"):
@@ -53,10 +56,8 @@ def written(check: Check, seed: int, loader: str, body: str) -> str:
     code = "\n\n".join(
         [*helpers, f"torch.set_num_threads(1)\ntorch.manual_seed({seed})\n\n{loader}\n{body}\n"]
     )
-    imports = [f"import {name}" for name in MODULES.split() if re.search(rf"\b{name}\.", code)] + [
-        "",
-        "import torch",
-    ]
+    imports = [f"import {name}" for name in MODULES.split() if re.search(rf"\b{name}\.", code)]
+    imports += ["", "import torch"] + ["import transformers"] * ("transformers.AutoModel" in loader)
     if "sdpa_kernel(" in body:
         imports.append("from torch.nn.attention import SDPBackend, sdpa_kernel")
     title = '"""Written by attnspec. It fails while the fault is there, and passes once it is fixed."""'

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, resolve_name
+from torch.overrides import TorchFunctionMode
 
 from attnspec.core.autodiff import tensors_in
-from attnspec.repro.program import Program, Source, Unwritable, plain
+from attnspec.repro.formulas import Formulas
+from attnspec.repro.program import IN_PLACE, Program, Source, Unwritable
 
-IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|and|or|xor)__")
 BLIND = re.compile(r".*_like|grad")  # to values; `grad` is the oracle's own
 
 
@@ -34,6 +34,8 @@ class Tracer(TorchFunctionMode):
         self.program = program
         self.questions: dict[FrameType, Question] = {}  # the latest that each frame asked
         self.active = True
+        self.formulas = Formulas()
+        program.formula = self.formulas.of.get
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -55,14 +57,17 @@ class Tracer(TorchFunctionMode):
         leaves = [t for t in given if t.requires_grad and t.is_leaf and not isinstance(t, nn.Parameter)]
         followed = [t for t in given if program.knows(t) and not isinstance(t, nn.Parameter)]
         if not (followed or leaves) or BLIND.fullmatch(name) or self.decided(name, given):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if name != "requires_grad_":
+                self.formulas.note(func, args, kwargs, result)
+            return result
         effect = bool(IN_PLACE.fullmatch(name))
         if effect and not program.knows(given[0]) and given[0]._base is not None:
             raise Unwritable("the law writes a result into a view of another tensor")
         for tensor in leaves + given[:effect]:
             if not program.knows(tensor):
                 program.call_it(tensor, program.define("input", program.spell(tensor)))
-        source = self.source(func, args, kwargs)
+        source = program.operation(func, args, kwargs)
         result = func(*args, **kwargs)
         if effect:
             program.do(source)
@@ -82,24 +87,3 @@ class Tracer(TorchFunctionMode):
         """Whether this is `True | anything`, which would drag a whole oracle into the script."""
         constants = (t for t in given if t.dtype == torch.bool and not self.program.knows(t))
         return name == "__or__" and any(bool(t.all()) for t in constants)
-
-    def source(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Source:
-        name = resolve_name(func) or f"torch.Tensor.{func.__name__}"
-        if not name.startswith("torch.Tensor."):
-            return self.program.call(name, args, kwargs)
-        owner, name = self.program.spell(args[0]), name.removeprefix("torch.Tensor")
-        if name.endswith(".__get__"):
-            return lambda: owner() + name.removesuffix(".__get__")
-        if name == ".__getitem__":
-            index = self.index(args[1])
-            return lambda: f"{owner()}[{index()}]"
-        method = self.program.call(name, args[1:], kwargs)
-        return lambda: owner() + method()
-
-    def index(self, index: Any) -> Source:
-        if isinstance(index, tuple) and len(index) > 1:
-            parts = [self.index(part) for part in index]
-            return lambda: ", ".join(part() for part in parts)
-        if isinstance(index, slice) and index.step is None:
-            return lambda: ":".join("" if end is None else plain(end) for end in (index.start, index.stop))
-        return self.program.spell(index)

@@ -148,6 +148,10 @@ class Block(nn.Module):
 handout = right("handout", Handout())
 torch_module = right("torch_module", nn.MultiheadAttention(32, 4))
 torch_decoder_layer = right("torch_decoder_layer", nn.TransformerDecoderLayer(16, 2, 32))
+# An activation that torch does not recognise keeps the layer off its fast path.
+slow_encoder_layer = right(
+    "slow_encoder_layer", nn.TransformerEncoderLayer(16, 2, 32, activation=torch.relu, batch_first=True)
+)
 separate = right("separate", Steps())
 grouped = right("grouped", Steps(kv_heads=2))
 windowed = right("windowed", Steps(window=4))

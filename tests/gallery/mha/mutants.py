@@ -131,7 +131,7 @@ inner_scale = faulty(
 torch_encoder_layer = faulty(
     "torch_encoder_layer",
     nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
-    correct.torch_decoder_layer,
+    correct.slow_encoder_layer,
     PATH,
     "under no_grad a float mask is read as boolean",
 )
