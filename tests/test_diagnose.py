@@ -11,9 +11,9 @@ from gallery.diagnoses import LABELS, Label
 from gallery.judge import bound
 
 
-def diagnosed(kind, name, *clauses):
+def diagnosed(kind, name, *clauses, effort="quick"):
     """The first failure of each clause, diagnosed together."""
-    subject = bound(next(entry for entry in entries(kind) if entry.name == name), effort="quick")
+    subject = bound(next(entry for entry in entries(kind) if entry.name == name), effort=effort)
     laws = [law for law in discover() if law.kind == kind]
     with like_a_worker():
         chosen = [[law for law in laws if law.clause == f"{kind}.{clause}"] for clause in clauses]
@@ -29,12 +29,15 @@ def diagnosed(kind, name, *clauses):
         ("attention", "groups_in_a_cycle", "grouping", "shared as 0,1,0,1"),
         ("siglip", "mean_over_pairs", "loss", "divided by n²"),
         ("attention", "tail_tile_dropped", "tiles", "keys > 64; keys not a multiple of 64"),
-        ("attention", "keys_detached", "gradients", "The forward pass is right. No gradient flows into k."),
+        ("attention", "keys_detached", "gradients", "forward pass is right. No gradient flows into k."),
         ("attention", "weights_in_bfloat16", "output", "The weights pass through bfloat16."),
         ("attention", "dropout_not_rescaled", "dropout", "not scaled up"),
         ("attention", "scale_sticks", "stateless", "depends on an earlier call"),
         ("attention", "q_scaled_in_place", "inputs_unchanged", "It writes into q"),
         ("attention", "empty_row_is_nan", "empty_rows", "A row with no visible key is NaN."),
+        ("attention", "scores_clamped", "tiles", "clamped to ±50"),
+        ("attention", "softmax_unstabilised", "bias", "No maximum is subtracted"),
+        ("attention", "upstream_assumed_packed", "strides", "(upstream "),
         ("decoder", "ShiftedTwice", "loss", "shifted twice"),
     ],
 )
@@ -47,6 +50,18 @@ def test_a_fault_is_named(kind, name, clause, words):
 def test_one_bug_is_one_finding():
     failures = diagnosed("attention", "sees_one_ahead", "causality", "causal_edge", "output")
     assert [failure.same_cause_as for failure in failures].count(None) == 1
+
+
+def test_a_boundary_holds_every_failure_with_the_same_cause():
+    name = "float16_through_bfloat16"
+    first, *_ = failures = diagnosed("attention", name, "output", "grouping", effort="standard")
+    assert [failure.same_cause_as for failure in failures].count(None) == 1
+    assert "pass through bfloat16" in first.diagnosis and "keys" not in first.diagnosis
+
+
+def test_each_trigger_of_a_fault_gets_a_boundary_that_allows_for_the_other():
+    sinks, tiles = diagnosed("attention", "splits_merged_in_base_two", "sinks", "tiles")
+    assert "sinks" in sinks.diagnosis and "keys > 48 (other findings aside)" in tiles.diagnosis
 
 
 @pytest.mark.parametrize("kind", ["attention", "mha", "decoder", "siglip"])

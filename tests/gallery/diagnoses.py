@@ -80,7 +80,7 @@ positive_bias_clamped ; bias.*(above zero|positive)
 square_mask_transposed ; mask is transposed
 stops_at_hidden_tile ; ; (hidden|mask|padding|window).*keys > 128
 accumulates_in_dtype ; (accumulat|sum).*(dtype|float16) ; float16.*keys >
-bfloat16_through_float16 ; values.*\bfloat16 ; (large|tiny) values.*bfloat16 ; NaN
+bfloat16_through_float16 ; values.*\bfloat16 ; (large|tiny) values.*bfloat16 ; NaN|{BACK}
 bias_in_float16 ; bias.*\bfloat16
 bias_left_in_base_e ; bias.*base 2
 cap_before_scale ; cap comes before the scale
@@ -202,7 +202,7 @@ wrong_axis ; softmax runs over the queries
 """,
     "decoder": rf"""
 BatchNormInTraining ; output of pooled ; training ; {LEAK}
-DocumentsOfTheFirstRow ; ; packed.*batch > 1 ; {LEAK}
+DocumentsOfTheFirstRow ; first row's documents ; packed.*batch > 1 ; {LEAK}
 DropoutInEval ; random|dropout
 ExpertsOverflow ; output of \S*(expert|mlp|feed|moe) ; ; {LEAK}
 FaintLeak ; faint|below the rounding noise ; ; {LEAK}
@@ -226,7 +226,7 @@ LayersShareACache ; cache.*\.1\b ; ; cache
 PaddingPoisons ; NaN ; padding (left|both) ; {LEAK}
 PositionsFromThePad ; [Pp]ositions ; padding (left|both)
 PositionsRestartInTheCache ; [Pp]ositions ; ; cache
-StepsForgetPadding ; ; padding left.*split|split.*padding left ; cache
+StepsForgetPadding ; step sees the padding ; padding left.*split|split.*padding left ; cache
 StepsOutgrowTheWindow ; ; length > 12 ; cache
 """,
     "siglip": rf"""

@@ -200,7 +200,9 @@ class AttentionCase(Case):
         }
         wider = [(text, any_of(*names)) for text, names in groups.items() if name in names]
         if name == "queries" and self.rows != self.keys:
-            wider.append(("unequal numbers of queries and keys", lambda case: case.rows != case.keys))
+            wider.append(
+                ("unequal numbers of queries and keys", lambda c: c.rows != c.keys or c.lengths == "keys")
+            )
         if name in ("kv_heads", "group"):
             # With three axes, a subject cannot tell samples from heads.
             wider.append(("heads > 1", lambda case: (case.batch if case.axes == 3 else case.heads) > 1))

@@ -16,7 +16,7 @@ from attnspec.core.boundary import Boundary
 from attnspec.core.evidence import FEWEST_WITNESSES, fails, reproduces
 
 AXES = dict(enumerate(["calls", "samples", "heads", "queries", "keys"]))
-BACKWARD = "The forward pass is right. The backward pass is wrong only where weights are dropped."
+BACKWARD = "On such inputs the forward pass is right. The backward pass is wrong only with dropout."
 RATES = (0.1, 0.3, 0.7)
 MANY: dict[str, Any] = {"batch": 2, "keys": 64, "queries": 256, "width": 64, "value_width": None}
 

@@ -16,19 +16,20 @@ from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import AttentionCase
 from attnspec.attention.faults import FAULTS, Fault, unmasked
 from attnspec.attention.inputs import Inputs
-from attnspec.attention.numeric_faults import NUMERIC_FAULTS
+from attnspec.attention.numeric_faults import NO_MAXIMUM, NUMERIC_FAULTS
 from attnspec.attention.option_faults import OPTION_FAULTS
 from attnspec.attention.oracle import Forward, Upstream
 from attnspec.core.boundary import Boundary
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import Discard, Misshapen, Rejected
-from attnspec.core.evidence import FEWEST_WITNESSES, fails, reproduces
+from attnspec.core.evidence import FEWEST_WITNESSES, Symptom, fails, reproduces
 from attnspec.core.trial import trial
 
 if TYPE_CHECKING:
     from attnspec.attention.subject import Attend
 
 ORDINARY = ("integers", "zero", "normal", "sparse")
+TIE_BREAKERS = ("normal", "sharp", "large", "overflowing", "underflowing")
 InputsOf = Callable[[AttentionCase], Inputs]
 LSE_FAULTS: dict[str, Callable[[Forward], Tensor]] = {
     "is a logarithm to base 2": lambda f: f.lse / torch.tensor(2.0).double().log(),
@@ -48,7 +49,7 @@ RETURNED = {"lse": ("log-sum-exp", LSE_FAULTS, "is not"), "weights": ("weights",
 
 @dataclass(frozen=True)
 class Witness:
-    """One call on which the subject is wrong."""
+    """One call of the subject, with what it should have returned."""
 
     inputs: Inputs
     conventions: Mapping[str, str]
@@ -62,6 +63,15 @@ class Witness:
 
     def fits(self, name: str, other: Tensor | None) -> bool:
         return reproduces(other, *self.results[name])
+
+    def agrees_with(self, fault: Fault) -> bool:
+        """Whether the fault gives the subject's output here, be that right or wrong."""
+        (actual, right), other = self.results["output"], fault.output(self.inputs, self.conventions)
+        if other is None or other.shape != actual.shape:
+            return False
+        if not actual.isfinite().all():
+            return not other.isfinite().all()
+        return right.admits(other) if right.admits(actual) else self.fits("output", other)
 
     def gradients_under(self, fault: Fault, saved: bool) -> dict[str, Tensor]:
         """`saved`: as in flash kernels, the weights are recomputed from the right row sums."""
@@ -84,37 +94,53 @@ class Witness:
 def explain(
     attend: "Attend", case: AttentionCase, boundary: Boundary, inputs_of: InputsOf = AttentionCase.inputs
 ) -> str | None:
-    if any(condition.field == "strides" for condition in boundary.conditions):
+    if boundary.needs("strides"):
         return None  # what it reads by mistake is our filler, which can mimic a named fault
     fresh = (witness(attend, fresh, inputs_of) for fresh in fresh_cases(attend, case, boundary))
-    witnesses = list(islice(filter(None, fresh), FEWEST_WITNESSES + 1))
+    witnesses = list(islice((w for w in fresh if w and w.wrong), FEWEST_WITNESSES + 1))
     if len(witnesses) < FEWEST_WITNESSES:
         return None
     wrong = set.union(*(w.wrong for w in witnesses))
     if "output" in wrong:
-        faults: Iterable[Fault] = chain(FAULTS, OPTION_FAULTS, scale_faults(witnesses[0]), NUMERIC_FAULTS)
-        if case.sinks or case.offset is not None:  # the smallest case has these only if the fault needs them
-            faults = chain((f for f in OPTION_FAULTS if f.name in ("sinks_ignored", "top_left")), faults)
-        ordinary = case if case.scores in ORDINARY else case.but(scores="normal")
-        if not fails(attend.assert_agrees, ordinary):  # among extreme scores, a fault of range mimics others
-            faults = NUMERIC_FAULTS
-        elif not any(w.results["output"][0].any() for w in witnesses):  # whatever hides every key would fit
-            names = ("bias",) if boundary.conditions else ("zeros",)
-            faults = [fault for fault in OPTION_FAULTS if fault.name in names]
-        named = first(fault.diagnosis for fault in faults if explains_output(fault, witnesses))
-        return named or explain_nan(witnesses)
+        return explain_output(attend, case, boundary, witnesses) or explain_nan(witnesses)
     if wrong in ({"lse"}, {"weights"}):
         (name,) = wrong
         noun, wrong_ways, otherwise = RETURNED[name]
         fitting = (
             k for k, f in wrong_ways.items() if all(w.fits(name, f(w.expected.exact)) for w in witnesses)
         )
-        return f"The output is right, but the returned {noun} {first(fitting) or otherwise}."
+        named = first(fitting)
+        words = f"The output is right, but the returned {noun} {named or otherwise}."
+        return words if named else Symptom(words)
     if wrong & {"lse", "weights"}:
         return None
-    return (
-        f"The forward pass is right. {explain_nan(witnesses) or explain_gradients(sorted(wrong), witnesses)}"
-    )
+    backward = explain_nan(witnesses) or explain_gradients(sorted(wrong), witnesses)
+    return type(backward)(f"On such inputs the forward pass is right. {backward}")
+
+
+def explain_output(
+    attend: "Attend", case: AttentionCase, boundary: Boundary, witnesses: list[Witness]
+) -> str | None:
+    faults: Iterable[Fault] = chain(FAULTS, OPTION_FAULTS, scale_faults(witnesses[0]), NUMERIC_FAULTS)
+    if case.sinks or case.offset is not None:  # the smallest case has these only if the fault needs them
+        faults = chain((f for f in OPTION_FAULTS if f.name in ("sinks_ignored", "top_left")), faults)
+    of_bias = [fault for fault in OPTION_FAULTS if fault.name == "bias"] if boundary.needs("bias") else []
+    if not fails(attend.assert_agrees, tamed(case)):  # among extreme scores, a fault of range mimics others
+        faults = (*of_bias, *NUMERIC_FAULTS)
+    elif not any(w.results["output"][0].any() for w in witnesses):  # whatever hides every key would fit
+        faults = of_bias if boundary.conditions else [f for f in OPTION_FAULTS if f.name == "zeros"]
+    fitting = [fault for fault in faults if explains_output(fault, witnesses)]
+    if len({fault.diagnosis for fault in fitting}) > 1:  # other scores tell a clamp at 10 from one at 50
+        roomy = attend.adapt(tamed(case).but(**case.roomy(), grad="", values="normal"))
+        others = (roomy.but(scores=scores) for scores in TIE_BREAKERS if boundary.holds(roomy))
+        calls = [w for other in others if (w := witness(attend, other, AttentionCase.inputs))]
+        fitting.sort(key=lambda fault: -sum(w.agrees_with(fault) for w in calls))
+    return first(fault.diagnosis for fault in fitting)
+
+
+def tamed(case: AttentionCase) -> AttentionCase:
+    scores = case.scores if case.scores in ORDINARY else "normal"
+    return case.but(scores=scores, bias="normal" if case.bias in ("steep", "far_below") else case.bias)
 
 
 def first(diagnoses: Iterator[str]) -> str | None:
@@ -157,9 +183,9 @@ def explain_nan(witnesses: list[Witness]) -> str | None:
     if any(w.results[name][0].isfinite().all() for w in witnesses for name in w.wrong):
         return None
     if all(overflows_exactly(w) for w in witnesses):
-        return "No maximum is subtracted: the rows that are lost are those whose exponentials overflow."
+        return NO_MAXIMUM
     if any(w.expected.exact.has_keys.all() for w in witnesses):
-        return "The wrong results are NaN or infinite."
+        return Symptom("The wrong results are NaN or infinite.")
     return (
         "Each call that failed has a row with no visible key, and NaN in results that belong to other rows."
     )
@@ -181,17 +207,18 @@ def explain_gradients(wrong: list[str], witnesses: list[Witness]) -> str:
             explains(partial(Witness.gradients_under, fault=fault, saved=saved)) for saved in (False, True)
         ):
             return f"In the backward pass alone: {fault.diagnosis[0].lower()}{fault.diagnosis[1:]}"
-    return f"The backward pass gets {', '.join(wrong)} wrong."
+    return Symptom(f"The backward pass gets {', '.join(wrong)} wrong.")
 
 
 def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> Iterator[AttentionCase]:
     """Larger and livelier than the counterexample, on which many explanations would agree."""
-    for attempt in range(12):
+    for attempt in range(24):
         step = attempt % 6 + 1
         fresh = case.but(seed=case.seed + attempt + 1, grad=case.grad and "all")
-        if case.values not in ("large", "tiny"):
+        own_values = attempt >= 12  # a tiny weight shows only where no large one shares its channel
+        if case.values not in ("large", "tiny") and not own_values:
             fresh = fresh.but(values="normal")
-        if case.scores in ("integers", "zero", "one_power_of_two"):
+        if case.scores in ("integers", "zero", "one_power_of_two") and attempt < 18:
             fresh = fresh.but(scores="normal")
         grown = {"width": step + 2, "keys": step + 3, "batch": step % 2 + 1, "kv_heads": step % 3 + 1}
         grown = {name: getattr(case, name) + more - 1 for name, more in grown.items()}
@@ -199,7 +226,7 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
         if case.window:  # a narrow window looks like an edge
             wider = attend.adapt(fresh.but(window=tuple(side and side + step % 3 for side in case.window)))
             fresh = wider if boundary.holds(wider) else fresh
-        square = attempt >= 6 and case.rows == case.keys  # some faults need as many queries as keys
+        square = attempt % 12 >= 6 and case.rows == case.keys  # some faults need as many queries as keys
         queries = None if square else case.rows + step % 3
         room = (
             [("queries", grown["keys"] + case.rows - case.keys + step % 3)] if case.rows > case.keys else []
@@ -232,5 +259,4 @@ def witness(attend: "Attend", case: AttentionCase, inputs_of: InputsOf) -> Witne
         and attend.conventions["causal"] == "bottom_right"
     ):
         inputs = inputs.but(offset=case.keys - case.rows)  # so that a fault can move the edge from there
-    found = Witness(inputs, attend.conventions, expected, upstream, results)
-    return found if found.wrong else None
+    return Witness(inputs, attend.conventions, expected, upstream, results)

@@ -13,6 +13,7 @@ from attnspec.attention.oracle import Forward
 from attnspec.core.roundings import ROUNDINGS
 
 Rounding = Callable[[Tensor], Tensor]
+NO_MAXIMUM = "No maximum is subtracted, so extreme scores overflow or underflow."
 TILES = (16, 32, 64, 128)
 
 
@@ -98,8 +99,13 @@ NUMERIC_FAULTS = (
     ),
     Fault(
         "maximum_from_zero",
-        "The row maximum starts at zero, or is not subtracted, so a row of very low scores underflows.",
+        "The row maximum starts at zero, so a row of very low scores underflows.",
         result=lambda f: shifted_by(f, f.peak.clamp(min=0)),
+    ),
+    Fault(
+        "no_maximum",
+        NO_MAXIMUM,
+        result=lambda f: shifted_by(f, torch.zeros_like(f.peak)),
     ),
     Fault(
         "maximum_of_head",

@@ -31,6 +31,8 @@ MOST_LISTED = 4
 
 def describe(name: str, failing: list[Any], every: bool) -> str | None:
     """None where the field does not cause the fault, and only lets it be seen."""
+    if name == "strides":  # which tensor it is matters more than that it fails along with the others
+        failing = [value for value in failing if not value.startswith("all ")] or failing
     listed = ", ".join(map(str, failing[:MOST_LISTED])) + (", …" if len(failing) > MOST_LISTED else "")
     if every:
         return OPTIONS.get(name)

@@ -34,6 +34,13 @@ class Boundary:
     def holds(self, case: Case) -> bool:
         return all(condition.holds(case) for condition in self.conditions)
 
+    def needs(self, field: str) -> bool:
+        return any(condition.field == field for condition in self.conditions)
+
+    def around(self, cases: list[Case]) -> "Boundary":
+        """What is left of it once these cases are known to have the same fault."""
+        return Boundary([condition for condition in self.conditions if all(map(condition.holds, cases))])
+
     @property
     def texts(self) -> list[str]:
         return [condition.text for condition in self.conditions]
@@ -156,7 +163,9 @@ class Survey:
         failing = [dtype for dtype, fails in outcomes.items() if fails]
         coarsest = max((roundoff[dtype] for dtype in failing), default=0.0)
         right = [dtype for dtype, fails in outcomes.items() if fails is False and roundoff[dtype] < coarsest]
-        if right:
+        judged = [dtype for dtype, fails in outcomes.items() if fails is not None]
+        # float16 is spared the most extreme values, so it is no evidence where the finest dtype fails.
+        if right and min(judged, key=roundoff.__getitem__) in right:
             text = f"{' or '.join(failing)} (not {' or '.join(right)})"
             yield Condition(text, lambda case: case.dtype not in right, "dtype")
 

@@ -13,6 +13,10 @@ FEWEST_WITNESSES = 3  # fresh calls, each of which the fault must reproduce
 UNEXPLAINED = 0.01
 
 
+class Symptom(str):
+    """Words that describe a failure without naming its cause, so two faults may share them."""
+
+
 def reproduces(other: Tensor | None, actual: Tensor, right: Bounded) -> bool:
     """Whether `actual` is `other`, which is not the right answer."""
     if other is None or other.shape != actual.shape or right.admits(other):

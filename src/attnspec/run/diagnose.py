@@ -9,14 +9,16 @@ from typing import Any
 from attnspec.core.boundary import Boundary, Survey
 from attnspec.core.cases import Axes, Case
 from attnspec.core.errors import Discard, Rejected, Undecided
-from attnspec.core.evidence import fails
+from attnspec.core.evidence import Symptom, fails
 from attnspec.core.laws import Body, Law
 from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
 from attnspec.report.model import Check, size_of
 
+MOST_ASKED = 8  # other failures of a group, when the first names no cause
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Failure:
     check: Check
     law: Law
@@ -34,6 +36,49 @@ def diagnose(checks: list[Check], laws: list[Law], subject: Subject) -> list[Che
     return with_equal_messages_joined([done.get(check.clause, check) for check in checks])
 
 
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The failures that one cause accounts for. The first is the one that is shown."""
+
+    failures: list[Failure]
+    cause: str | None
+    boundary: Boundary
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self.cause) and not isinstance(self.cause, Symptom)
+
+    @property
+    def status(self) -> str:
+        return self.failures[0].check.status
+
+    def accounts_for(self, other: "Group") -> bool:
+        if not self.is_named or self.status != other.status:
+            return False
+        if other.is_named:
+            return other.cause == self.cause
+        return self.failures[0].general and shares_cause(other.failures[0], self.failures[0], self.boundary)
+
+    def joined(self, other: "Group") -> "Group":
+        boundary = self.boundary.around([failure.case for failure in other.failures if failure.general])
+        return Group([*self.failures, *other.failures], self.cause, boundary)
+
+    def checks(self, subject: Subject, alone: bool) -> list[Check]:
+        leader, *others = self.failures
+        texts, where = self.boundary.texts, None
+        if texts:
+            where = f"It fails only with {'; '.join(texts)}{'' if alone else ' (other findings aside)'}."
+        elif leader.general and not self.cause:
+            where = "It fails on many kinds of input: no one option or size was found to be needed."
+        with trial(shown := type(leader.case).from_recipe(leader.example["case"])):
+            example = leader.example | subject.illustrate(shown) | {"boundary": texts}
+        diagnosis = " ".join(filter(None, (self.cause, where))) or None
+        return [
+            replace(leader.check, diagnosis=diagnosis, counterexample=example),
+            *(replace(f.check, diagnosis=diagnosis, same_cause_as=leader.check.clause) for f in others),
+        ]
+
+
 def causes(checks: list[Check], laws: list[Law], subject: Subject) -> Iterator[tuple[Boundary, list[Check]]]:
     """For each cause, its boundary and the checks that it breaks, the plainest first."""
     by_name = {law.name: law for law in laws}
@@ -43,15 +88,33 @@ def causes(checks: list[Check], laws: list[Law], subject: Subject) -> Iterator[t
         if check.counterexample and check.counterexample.get("law") in by_name
     ]
     pending.sort(key=lambda f: (f.check.status, not f.check.diagnosis, not f.general, *size_of(f.check)))
+    groups: list[Group] = []
     while pending:
-        leader, *others = pending
-        boundary, check = explained(leader, laws, subject)
-        same = [other.check for other in others if shares_cause(other, leader, boundary)]
-        pending = [other for other in others if other.check not in same]
-        yield (
-            boundary,
-            [check, *(replace(c, diagnosis=check.diagnosis, same_cause_as=check.clause) for c in same)],
-        )
+        group = first_group(pending, laws, subject, [earlier.boundary for earlier in groups])
+        pending = [failure for failure in pending if failure not in group.failures]
+        for earlier in [earlier for earlier in groups if group.accounts_for(earlier)]:
+            groups.remove(earlier)
+            group = earlier.joined(group) if earlier.is_named else group.joined(earlier)
+        groups.append(group)
+    for group in groups:
+        yield group.boundary, group.checks(subject, alone=sum(g.status == group.status for g in groups) == 1)
+
+
+def first_group(pending: list[Failure], laws: list[Law], subject: Subject, known: list[Boundary]) -> Group:
+    leader, *others = pending
+    unsteady = None if leader.case.trace else attempt(leader.case, partial(subject.unsteadiness, leader.case))
+    # No boundary holds still around an unsteady result.
+    boundary = Boundary([]) if unsteady else boundary_of(leader, laws, subject, known)
+    failures = [leader, *(other for other in others if shares_cause(other, leader, boundary))]
+    group = Group(failures, unsteady or cause_of(leader, boundary, subject), boundary)
+    # The smallest case is not always the most telling one.
+    for other in [f for f in failures[1:] if f.general or f.law.cause or f.check.diagnosis][:MOST_ASKED]:
+        if group.is_named:
+            break
+        rest = [failure for failure in failures if failure is not other]
+        rival = Group([other, *rest], cause_of(other, boundary, subject), boundary)
+        group = rival if rival.is_named else group
+    return group
 
 
 def with_equal_messages_joined(checks: list[Check]) -> list[Check]:
@@ -82,21 +145,15 @@ def verdict_of(body: Body, subject: Subject, case: Case) -> bool | None:
         return fails(body, subject, case)
 
 
-def explained(failure: Failure, laws: list[Law], subject: Subject) -> tuple[Boundary, Check]:
-    case, boundary = failure.case, Boundary([])
-    cause = None if case.trace else attempt(case, partial(subject.unsteadiness, case))
-    if not cause:  # or else no boundary holds still
-        boundary = boundary_of(failure, laws, subject)
-        finder = type(subject).explain if failure.general else failure.law.cause
-        found = partial(finder, subject, case, boundary) if callable(finder) else lambda: finder
-        cause = " ".join(filter(None, (attempt(case, found), failure.check.diagnosis)))
-    where = f"It fails only with {'; '.join(boundary.texts)}." if boundary.texts else None
-    if failure.general and not cause and not where:
-        where = "It fails on many kinds of input: no one option or size was found to be needed."
-    with trial(shown := type(case).from_recipe(failure.example["case"])):
-        example = failure.example | subject.illustrate(shown) | {"boundary": boundary.texts}
-    diagnosis = " ".join(filter(None, (cause, where))) or None
-    return boundary, replace(failure.check, diagnosis=diagnosis, counterexample=example)
+def cause_of(failure: Failure, boundary: Boundary, subject: Subject) -> str | None:
+    finder = type(subject).explain if failure.general else failure.law.cause
+    found = (
+        attempt(failure.case, partial(finder, subject, failure.case, boundary))
+        if callable(finder)
+        else finder
+    )
+    proven = failure.check.diagnosis
+    return f"{found} {proven}" if found and proven else found or proven
 
 
 def attempt(case: Case, explanation: Callable[[], str | None]) -> str | None:
@@ -106,7 +163,7 @@ def attempt(case: Case, explanation: Callable[[], str | None]) -> str | None:
     return None
 
 
-def boundary_of(failure: Failure, laws: list[Law], subject: Subject) -> Boundary:
+def boundary_of(failure: Failure, laws: list[Law], subject: Subject, known: list[Boundary]) -> Boundary:
     # The oracle judges any case. Another law judges only its own, so only those are varied.
     spaces = [law.cases for law in laws] if failure.general else [failure.law.cases]
     spaces = [space for space in spaces if space.case is type(failure.case)]
@@ -121,9 +178,11 @@ def boundary_of(failure: Failure, laws: list[Law], subject: Subject) -> Boundary
         }
     judge = partial(verdict_of, type(subject).assert_agrees if failure.general else failure.law.body, subject)
     needs = frozenset() if failure.general else failure.law.cases.needs
+    elsewhere = [boundary for boundary in known if not boundary.holds(failure.case)]
 
     def verdict(case: Case) -> bool | None:
-        return judge(case) if case.features().keys() >= needs else None
+        accounted_for = any(boundary.holds(case) for boundary in elsewhere)
+        return judge(case) if case.features().keys() >= needs and not accounted_for else None
 
     repeats = failure.case.trace is None and verdict(failure.case) and verdict(failure.case)
     return Survey(failure.case, axes, verdict, subject).boundary() if repeats else Boundary([])
