@@ -3,38 +3,12 @@
 import pytest
 import torch
 
-from attnspec import Bounded, assert_within, assume, law
+from attnspec import assert_within, assume, law
 from attnspec.attention import Attend, AttentionCase, attention_cases
 from attnspec.attention.bounds import Expected
 from attnspec.attention.oracle import Upstream
+from attnspec.attention.traces import TRACES, exactly, inputs_of_trace, with_shape_of_trace
 from attnspec.core.subject import Conventions
-from attnspec.core.traces import traces
-
-TRACES = traces("attention")
-
-
-def with_shape_of_trace(case):
-    trace = TRACES[case.trace]
-    (queries, width), (keys, value_width) = trace.inputs["q"].shape, trace.inputs["v"].shape
-    options = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in trace.options.items()
-    }
-    present = {"mask": "all", "bias": "zero", "sinks": "normal"}
-    options |= {name: recipe for name, recipe in present.items() if name in trace.inputs}
-    sizes = {"queries": queries, "keys": keys, "width": width, "value_width": value_width}
-    return case.but(**sizes, **options, grad="all" if "upstream" in trace.inputs else "")
-
-
-def inputs_of_trace(case):
-    given = {name: x.to(case.torch_dtype) for name, x in TRACES[case.trace].inputs.items()}
-    tensors = {name: x.flatten() if name == "sinks" else x[None, None] for name, x in given.items()}
-    upstream, mask = tensors.pop("upstream", None), tensors.pop("mask", None)
-    return case.inputs().but(**tensors, mask=None if mask is None else mask.bool()), upstream
-
-
-def exactly(case, step, oracle):
-    """Rounding the exact inputs to the dtype costs at most as much again as the bound."""
-    return Bounded(TRACES[case.trace].steps[step].reshape(oracle.value.shape), 2 * oracle.bound)
 
 
 @pytest.mark.parametrize("trace", TRACES)

@@ -2,32 +2,10 @@
 
 import pytest
 
-from attnspec import Bounded, assert_within, assume, law
+from attnspec import assert_within, assume, law
 from attnspec.core.options import Options
-from attnspec.core.traces import traces
 from attnspec.siglip import Loss, SiglipCase, siglip_cases
-
-TRACES = traces("siglip")
-
-
-def replay(loss, case):
-    """The trace's case and batch, and its exact results in the subject's conventions."""
-    given, steps = TRACES[case.trace].inputs, TRACES[case.trace].steps
-    (n, width), t = given["x"].shape, given["log_temperature"].exp().item()
-    case = case.but(n=n, width=width, t=t, bias=given["bias"].item())
-    batch = loss.batch(case, (given["x"], given["y"]))
-    rows = "" if loss.conventions["normalisation"] == "inside" else "_unit"
-    exact = {
-        "loss": steps["loss"],
-        "x": steps[f"dx{rows}"],
-        "y": steps[f"dy{rows}"],
-        "temperature": steps["dlog_temperature"] / (1 if loss.conventions["temperature"] == "log" else t),
-        "bias": steps["dbias"],
-    }
-    expected = loss.expect(batch, backward=True)
-    oracle = {"loss": expected.loss, **expected.gradients()}
-    # Rounding the exact inputs to the dtype costs at most as much again as the bound.
-    return case, batch, oracle, {name: Bounded(exact[name], 2 * oracle[name].bound) for name in exact}
+from attnspec.siglip.traces import TRACES, replay
 
 
 @pytest.mark.parametrize("normalisation", Loss.choices["normalisation"])

@@ -16,6 +16,7 @@ class Trace:
     options: dict[str, Any]
     inputs: dict[str, Tensor]  # float64, like the steps
     steps: dict[str, Tensor]
+    note: str
 
 
 @cache
@@ -24,7 +25,11 @@ def traces(kind: str) -> dict[str, Trace]:
     documents = [json.loads(file.read_text(encoding="utf-8")) for file in files]
     return {
         document["id"]: Trace(
-            kind, document["options"], decimals(document["inputs"]), decimals(document["steps"])
+            kind,
+            document["options"],
+            decimals(document["inputs"]),
+            decimals(document["steps"]),
+            document["note"],
         )
         for document in documents
         if document["kind"] == kind
