@@ -3,12 +3,11 @@
 import contextlib
 import io
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group
 from rich.progress import Progress
 from typer import Argument, Option
 
@@ -20,6 +19,8 @@ from attnspec.core.options import DTYPES, EFFORTS, KINDS, LIKES, parse_settings,
 from attnspec.report.files import Outputs
 from attnspec.report.model import EXIT_STATUS, Report
 from attnspec.report.text import as_string, plain, render, section, table
+from attnspec.terminal import complain, exit_on_error, show
+from attnspec.vectors.cli import app as vectors
 
 app = typer.Typer(
     help="Hold an implementation of attention to its specification.",
@@ -27,32 +28,13 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+app.add_typer(vectors, name="vectors")
 
 
 @app.callback()
 def tolerate_any_locale() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # reports have ± and √ in them
         sys.stdout.reconfigure(errors="backslashreplace")
-
-
-def complain(error: AuditError) -> None:
-    Console(stderr=True, soft_wrap=True).print(plain(f"attnspec: {error}"))
-
-
-@contextlib.contextmanager
-def exit_on_error() -> Iterator[None]:
-    try:
-        yield
-    except AuditError as error:
-        complain(error)
-        raise typer.Exit(2) from None
-
-
-def show(renderable: RenderableType) -> None:
-    if sys.stdout.isatty():
-        Console().print(renderable)
-    else:
-        print(as_string(renderable), flush=True)
 
 
 def audit_or_interrupt(target: str, **options: Any) -> Report:
