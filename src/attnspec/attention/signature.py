@@ -27,7 +27,7 @@ OPTIONS = {
     "sinks": "sinks sink s_aux learnable_sink sink_logits attention_sinks attn_sink",
     "key_lengths": "key_lengths key_lens kv_lengths kv_lens kv_len k_lens k_lengths kv_seqlens seqlens_k "
     "seqused_k cache_seqlens key_value_seq_lengths kv_seq_lens context_lens valid_lens lengths seq_lens "
-    "seqlens seq_lengths",
+    "seqlens seq_lengths nonpad_kv_seqlen",
     "query_lengths": "query_lengths query_lens q_lengths q_lens seqlens_q seqused_q query_seq_lengths",
     "query_starts": "cu_seqlens_q cu_seq_lens_q cu_seq_q cu_q cu_seqlens",
     "key_starts": "cu_seqlens_k cu_seqlens_kv cu_seq_lens_k cu_seq_k cu_k",
