@@ -6,7 +6,7 @@ from attnspec import assume, law
 from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import HIDING, MASK_ENCODINGS, attention_cases
 from attnspec.attention.hazard_faults import empty_row, overflow
-from attnspec.core.errors import OutOfMemory, Rejected
+from attnspec.core.errors import OutOfMemory, Rejected, Undecided
 
 EMPTYING = {"mask": "empty_rows", "mask_encoding": ["bool", "number", "infinite"], "values": "shifted"}
 
@@ -51,6 +51,8 @@ ANY_INPUT = {"scores": ["normal", "far_below"], "grad": ["", "q k v"], "mask_enc
     attention_cases(**HIDING, **ANY_INPUT, pairs=True),
 )
 def test_it_takes_every_input_of_a_form_that_it_takes(attend, case):
+    if attend.pace == "compiled":
+        raise Undecided("the pairs of options that it refuses were not probed; --set pace=fast does that")
     try:
         attend.exercise(case)
     except OutOfMemory:

@@ -3,12 +3,11 @@
 from attnspec import assert_within, assume, law
 from attnspec.core.errors import Violation
 from attnspec.siglip import siglip_cases
-from attnspec.siglip.training import recall_after_training
+from attnspec.siglip.training import ALIGNED, recall_after_training
 
 PLAIN = {"lengths": "unit", "float32_scalars": False, "draws": 0}
 SEPARATED = {"n": [1, 2, 8], "width": 8, "rows": "axes", "t": [40.0, 100.0], "bias": [-20.0, -50.0]}
 TRAINING = {"dtype": "float32", "n": 64, "width": 16, "rows": "normal", "t": 10.0, "bias": -10.0}
-ALIGNED = 1 / 4
 CANCELS = "A tiny loss keeps only its absolute accuracy, as when large terms cancel."
 
 

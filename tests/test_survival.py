@@ -59,6 +59,26 @@ def test_a_death_is_a_finding_with_its_input_and_the_other_checks_run(tmp_path, 
     assert checks["attention.output"]["status"] == checks["attention.tiles"]["status"] == "pass"
 
 
+# As on a GPU, the kernel's launch returns, and then every wait for the device fails.
+MOCK_DEVICE = """
+lost = []
+def synchronize(device=None):
+    if lost:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\\nmore advice")
+from attnspec.core import device
+device.in_use, torch.cuda.synchronize = lambda: [0], synchronize
+torch.cuda.manual_seed_all = lambda seed: None
+"""
+
+
+def test_an_illegal_memory_access_is_a_finding_and_the_other_checks_get_a_new_process(tmp_path):
+    ran, report = audit(write(tmp_path, "lost.append(1)", on_import=MOCK_DEVICE))
+    checks = checks_of(report)
+    assert ran.returncode == 1 and checks["attention.widths"]["detail"].endswith("access was encountered")
+    assert checks["attention.widths"]["counterexample"]["case"]["width"] == 59
+    assert checks["attention.long"]["status"] == checks["attention.stateless"]["status"] == "pass"
+
+
 def test_a_crash_while_probing_is_a_finding_too(tmp_path):
     ran, report = audit(write(tmp_path, "ctypes.string_at(0)", "q.dtype == torch.bfloat16"))
     checks = checks_of(report)

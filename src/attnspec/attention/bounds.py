@@ -9,10 +9,11 @@ from torch import Tensor
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.oracle import Backward, Forward, Upstream
 from attnspec.core.compare import Bounded
-from attnspec.core.precision import precision_of
+from attnspec.core.precision import precision_under
 
 EXP_ROUNDOFFS = 64  # fast exponentials are good to 20 ulps, which is 40 roundoffs, and there is a division
 LARGEST_EXPONENT = 300.0  # past this a bound says nothing, and it must stay finite
+UNRESOLVED_DRIFT = 2.0**-51  # a weight near 1 may drift this far, and float64 still give Δ = 0
 
 
 class Expected:
@@ -33,7 +34,7 @@ class Expected:
     ) -> None:
         self.exact = Forward(inputs, conventions, kept, rows)
         self.inputs, self.tied = inputs, tied
-        self.precision = precision_of(inputs.q.dtype, conventions["float64_arithmetic"])
+        self.precision = precision_under(inputs.q.dtype, conventions)
 
     @cached_property
     def absolute_products(self) -> Tensor:
@@ -120,7 +121,7 @@ class Expected:
     def forward_weight_error(self) -> Tensor:
         # Normalised weights are at most 1, and none can move more than all the others together.
         drift = self.weight_drift.clamp(max=1)
-        others = drift.sum(-1, keepdim=True) + self.sink_drift - drift
+        others = drift.sum(-1, keepdim=True) + self.sink_drift - drift + UNRESOLVED_DRIFT
         return self.weight_error(torch.minimum(drift, others))
 
     def floor(self, terms: int) -> float:

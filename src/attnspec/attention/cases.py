@@ -24,6 +24,21 @@ BIASES = ["integers", "normal", "slopes", "steep", "far_below"]
 SCALES = [1.0, 0.37, 0.0, -0.6, 2.5]
 WINDOWS = [(1, 0), (0, 0), (1, 1), (2, 5), (3, None), (None, 2), (16, 16), (31, 0), (64, 3), (100, 0)]
 OFFSETS = [0, 1, 3, 40, -1]
+SHAPE = ("dtype", "batch", "kv_heads", "group", "queries", "keys", "width", "value_width")
+# Those with 7 tokens are free, since probing compiles them. A backward pass costs most, so it has fewest.
+BACKWARD_SHAPES = [
+    ("float32", 2, 3, 1, None, 7, 8, None),
+    ("float32", 2, 2, 2, 3, 17, 3, 24),
+    ("float16", 1, 1, 2, 67, 257, 160, None),
+]
+FORWARD_SHAPES = [
+    ("float16", 2, 3, 1, None, 7, 8, None),
+    ("bfloat16", 2, 3, 1, None, 7, 8, None),
+    ("float32", 2, 3, 1, 7, 5, 8, None),
+    ("float32", 2, 2, 1, None, 64, 64, None),
+    ("bfloat16", 1, 2, 2, None, 130, 16, None),
+    ("float32", 2, 2, 2, 1, 4097, 16, None),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +53,7 @@ class AttentionCase(Case):
         "width": tuple(WIDTHS),
         "value_width": (None, *WIDTHS),
     }
+    value_fields: ClassVar = ("scores", "values", "mask", "bias", "padding", "sinks")
 
     batch: int = 1
     kv_heads: int = 1
@@ -151,6 +167,10 @@ class AttentionCase(Case):
                     case = case.but(**{name: min(most, getattr(case, name))})
         return case
 
+    def shared_shapes(self) -> list[dict[str, Any]]:
+        rows = BACKWARD_SHAPES if self.grad else BACKWARD_SHAPES + FORWARD_SHAPES
+        return [dict(zip(SHAPE, row, strict=True)) for row in rows]
+
     def variants(self, axes: Axes) -> list[Self]:
         lively = self.but(seed=self.seed + 1)
         for name, dull in {
@@ -184,6 +204,8 @@ class AttentionCase(Case):
         return sizes | {"queries": self.queries and max(self.queries, 3)}
 
     def substitutes(self, name: str) -> list[tuple[str, Any]]:
+        if name == "dtype":  # a wider one runs out of range too, at larger scores
+            return [("scores", "large"), ("group", 2), ("kv_heads", 2)]
         hiding = {"causal": True, "window": (1, 0), "mask": "random", "padding": "left", "lengths": "keys"}
         return list(hiding.items()) if name in hiding else [("group", 2), ("kv_heads", 2)]
 

@@ -11,6 +11,7 @@ from attnspec.attention.dropout import kept_weights
 from attnspec.attention.limits import Probes
 from attnspec.attention.subject import Attend
 from attnspec.core.errors import Discard, Rejected, Violation
+from attnspec.core.evidence import fails
 from attnspec.core.trial import trial
 
 
@@ -62,7 +63,9 @@ def detect(attend: Attend, anchor: AttentionCase, probes: Probes) -> None:
         detect_on("ragged_corner", probe("causal", "lengths") or probe("window", "lengths"))
     if not {"query_lengths", "query_starts"} & attend.signature.roles.keys():
         detect_lengths_cover(attend, probe("lengths"))
-    detect_float64_arithmetic(attend, [probe("float64", name, scores="normal") for name in probes])
+    for name, dtype in {"float64_arithmetic": "float64", "float32_products": "float32"}.items():
+        if attend.limits.allow(dtype) and (dtype == "float64" or attend.may_use_tf32()):
+            detect_precision(attend, name, [probe(dtype, other, scores="normal") for other in probes])
     empty = [probe(name, mask="empty_rows") for name in ("bool_mask", "number_mask", "additive_mask")]
     if case := next(filter(None, empty), None):
         describe_empty_rows(attend, case)
@@ -97,27 +100,22 @@ def detect_lengths_cover(attend: Attend, case: AttentionCase | None) -> None:
         attend.limits.refuse("lengths", "cross", because="one length serves queries and keys")
 
 
-def detect_float64_arithmetic(attend: Attend, cases: list[AttentionCase | None]) -> None:
-    """One float32 step on any path, such as a scale held in a float32 tensor, sets the precision."""
+def detect_precision(attend: Attend, name: str, cases: list[AttentionCase | None]) -> None:
+    """One coarser step on any path, such as a scale held in a float32 tensor, sets the precision."""
     conventions = attend.conventions
-    if "float64_arithmetic" in conventions.pinned_by or not attend.limits.allow("float64"):
+    if name in conventions.pinned_by:
         return
+    fine, coarse = conventions.choices[name]
 
-    def right(case: AttentionCase, arithmetic: str) -> bool:
-        with conventions.supposing(float64_arithmetic=arithmetic), trial(case):
-            try:
-                inputs = case.inputs()
-                attend.assert_right(inputs)
-                if case.wrt:
-                    attend.assert_right_gradients(case, attend(inputs), attend.expect(inputs))
-            except (Rejected, Discard, Violation):
-                return False
-            return True
+    def right(case: AttentionCase, reading: str) -> bool:
+        with conventions.supposing(**{name: reading}), trial(case):
+            return fails(attend.assert_agrees, case) is False
 
-    plain = [case for case in cases if case and not case.dropout]
+    plain = [case for case in cases if case and not case.dropout and case.dtype == fine]
     plain += [attend.adapt(case.but(width=width)) for case in plain[:1] for width in (24, 128)]
-    coarse = any(not right(case, "float64") and right(case, "float32") for case in plain)
-    conventions["float64_arithmetic"] = "float32" if coarse else "float64"
+    conventions[name] = (
+        coarse if any(not right(case, fine) and right(case, coarse) for case in plain) else fine
+    )
 
 
 def describe_empty_rows(attend: Attend, case: AttentionCase) -> None:

@@ -125,17 +125,30 @@ def explain_output(
     if case.sinks or case.offset is not None:  # the smallest case has these only if the fault needs them
         faults = chain((f for f in OPTION_FAULTS if f.name in ("sinks_ignored", "top_left")), faults)
     of_bias = [fault for fault in OPTION_FAULTS if fault.name == "bias"] if boundary.needs("bias") else []
+    all_zero = not any(w.results["output"][0].any() for w in witnesses)  # whatever hides every key would fit
     if not fails(attend.assert_agrees, tamed(case)):  # among extreme scores, a fault of range mimics others
         faults = (*of_bias, *NUMERIC_FAULTS)
-    elif not any(w.results["output"][0].any() for w in witnesses):  # whatever hides every key would fit
+    elif all_zero:
         faults = of_bias if boundary.conditions else [f for f in OPTION_FAULTS if f.name == "zeros"]
     fitting = [fault for fault in faults if explains_output(fault, witnesses)]
-    if len({fault.diagnosis for fault in fitting}) > 1:  # other scores tell a clamp at 10 from one at 50
-        roomy = attend.adapt(tamed(case).but(**case.roomy(), grad="", values="normal"))
-        others = (roomy.but(scores=scores) for scores in TIE_BREAKERS if boundary.holds(roomy))
-        calls = [w for other in others if (w := witness(attend, other, AttentionCase.inputs))]
-        fitting.sort(key=lambda fault: -sum(w.agrees_with(fault) for w in calls))
+    if len({fault.diagnosis for fault in fitting}) > 1 or (fitting and all_zero):
+        calls = list(tie_breakers(attend, case, boundary))  # such as between a clamp at 10 and one at 50
+        misses = {id(fault): sum(not w.agrees_with(fault) for w in calls) for fault in fitting}
+        fitting = sorted(
+            (f for f in fitting if not (all_zero and misses[id(f)])), key=lambda f: misses[id(f)]
+        )
     return first(fault.diagnosis for fault in fitting)
+
+
+def tie_breakers(attend: "Attend", case: AttentionCase, boundary: Boundary) -> Iterator[Witness]:
+    """Calls of the same form over the whole range of scores, on which the subject may be right or wrong."""
+    roomy = attend.adapt(tamed(case).but(**case.roomy(), grad="", values="normal"))
+    others = [roomy.but(scores=scores) for scores in TIE_BREAKERS]
+    others += [roomy.but(sinks="normal", scores="normal")] if case.sinks else []
+    others += [roomy.but(bias="steep")] if case.bias else []
+    yield from filter(
+        None, (witness(attend, one, AttentionCase.inputs) for one in filter(boundary.holds, others))
+    )
 
 
 def tamed(case: AttentionCase) -> AttentionCase:

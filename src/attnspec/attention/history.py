@@ -11,6 +11,15 @@ from attnspec.core.evidence import fails, randomness
 if TYPE_CHECKING:
     from attnspec.attention.subject import Attend
 
+# What an earlier call may leave behind: its values alone, or one of its options.
+LINGERING: list[dict[str, Any]] = [
+    {},
+    {"scale": 0.37},
+    {"causal": True},
+    {"window": (0, 0)},
+    {"mask": "random"},
+]
+
 
 def unsteadiness(attend: "Attend", case: AttentionCase) -> str | None:
     def output(seed: int) -> Tensor:
@@ -32,14 +41,8 @@ def unsteadiness(attend: "Attend", case: AttentionCase) -> str | None:
         case = attend.adapt(case.but(**case.roomy(), scale=None, window=None))
     if fails_after(case) is not False:
         return None
-    options: list[dict[str, Any]] = [
-        {"causal": not case.causal},
-        {"scale": 0.37},
-        {"window": (0, 0)},
-        {"mask": "random"},
-    ]
-    options += [{"scale": None, "window": None, "mask": None, "bias": None}, {}]
-    for change in options:
+    all_off = {"scale": None, "window": None, "mask": None, "bias": None, "causal": False}
+    for change in (*LINGERING, all_off):
         earlier = case.but(seed=case.seed + 1, **change)
         if fails_after(earlier) and not fails_after(case) and fails_after(earlier):
             return "Its result depends on an earlier call of the same shape."

@@ -1,9 +1,6 @@
 """Learns what an attention function does not take. Only raising counts: a wrong answer is never a limit."""
 
 import inspect
-import time
-import timeit
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +12,7 @@ from attnspec.attention.cases import LENGTHS, WIDTHS, AttentionCase
 from attnspec.attention.subject import Attend, Result, Slot
 from attnspec.core.errors import AuditError, Rejected, Violation
 from attnspec.core.options import DTYPES
+from attnspec.core.pace import detect_pace, seconds
 from attnspec.core.trial import trial
 
 Probes = dict[str, dict[str, Any]]  # for each feature, the changes to the anchor that call for it
@@ -92,7 +90,7 @@ def learn_shapes(attend: Attend, anchor: AttentionCase) -> None:
             anchor, {feature: {field: 2}} if getattr(anchor, field) == 1 else {}, together=1
         )
     small = anchor.but(batch=1, kv_heads=1)
-    learn_pace(attend, small)
+    learn_pace(attend, anchor)
     learn_sizes(attend, small, "width", WIDTHS, sentinels=(1, 3, 24, 256))
     if anchor.queries is None:
         learn_sizes(
@@ -108,17 +106,16 @@ def learn_shapes(attend: Attend, anchor: AttentionCase) -> None:
 
 def learn_pace(attend: Attend, anchor: AttentionCase) -> None:
     """A subject that loops over single scores is slow, not hung, so it is spared the large cases."""
-    for length in (32, 128, 512):
-        case = attend.adapt(anchor.but(queries=None, keys=length))
-        # Processor time, so that a busy machine does not make a subject look slow.
-        seconds = min(
-            timeit.repeat(partial(attend.refusal, case), timer=time.process_time, number=1, repeat=2)
-        )
-        if seconds > attend.options.timeout / 100:
+    # An axis of one makes a compiler specialise again, even for shapes that it treats as dynamic.
+    detect_pace(attend, [anchor.but(kv_heads=1), small := anchor.but(batch=1, kv_heads=1)])
+    for length in (32, 128, 512) if attend.pace != "compiled" else ():
+        case = attend.adapt(small.but(queries=None, keys=length))
+        taken = min(seconds(attend, case), seconds(attend, case))
+        if taken > attend.options.timeout / 100:
             attend.limits.most_work = case.work()
             attend.notes.append(f"It is slow, so no case is larger than one head of {case.keys} tokens.")
             return
-        if seconds * (LONGEST_SQUARE / case.keys) ** 2 < attend.options.timeout / 10:
+        if taken * (LONGEST_SQUARE / case.keys) ** 2 < attend.options.timeout / 10:
             return
 
 
@@ -139,7 +136,7 @@ def learn_sizes(
         level = case.but(queries=None, keys=size)
         return case.rows > case.keys and size <= 1025 and attend.refusal(level) is None
 
-    if not all(map(taken, sentinels)):
+    if not all(map(taken, (3,) if attend.pace == "compiled" else sentinels)):
         sizes = attend.limits.sizes.get(name, ladder)
         attend.limits.sizes[name] = sorted({getattr(anchor, name), *filter(taken, sizes)})
 
@@ -190,7 +187,8 @@ def learn_options(attend: Attend, anchor: AttentionCase) -> Probes:
         for name, changes in probes.items()
         if not limits.conflicts(attend.adapt(base.but(**changes)))
     }
-    attend.learn_refusals(base, taken, together=2)
+    if attend.pace != "compiled":
+        attend.learn_refusals(base, taken, together=2)
     return taken
 
 

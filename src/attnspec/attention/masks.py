@@ -9,6 +9,8 @@ from attnspec.attention.subject import Attend
 from attnspec.core.errors import Misshapen, Rejected, Violation
 from attnspec.core.trial import trial
 
+USUAL_AXES = ("BHLS", "B11S", "LS", "HLS", *PER_SAMPLE)
+
 
 def detect_masks(attend: Attend, anchor: AttentionCase) -> AttentionCase:
     """Find the shapes and encodings of masks. Returns an anchor whose mask fields the subject takes."""
@@ -73,6 +75,8 @@ def shapes_taken(attend: Attend, masked: AttentionCase) -> dict[str, str | None]
     for axes in MASK_AXES:
         case = attend.adapt(masked.but(mask_axes=axes, bias_axes=axes))
         reasons[axes] = attend.limits.reason_against(case.features())
+        if attend.pace == "compiled" and axes not in USUAL_AXES:
+            reasons[axes] = "left out, since each shape is compiled"
         if axes in PER_SAMPLE and reasons[PER_SAMPLE[axes]] is None and len(attend.conventions["layout"]) > 2:
             reasons[axes] = f"read as {PER_SAMPLE[axes]}"
         try:

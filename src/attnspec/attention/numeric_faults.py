@@ -39,10 +39,11 @@ def shifted_by(f: Forward, top: Tensor) -> Tensor:
 def online(f: Forward, tile: int, *, output_decays: bool) -> Tensor:
     """An online softmax that rescales only one of its two running sums."""
     tops = torch.stack([part.amax(-1) for part in torch.split(scores(f), tile, -1)], -1).cummax(-1).values
-    top_so_far = tops.repeat_interleave(tile, -1)[..., : f.v.shape[2]]
+    top_so_far = tops.maximum(f.sink).repeat_interleave(tile, -1)[..., : f.v.shape[2]]  # a sink comes first
     stale, right = (scores(f) - top_so_far).exp().nan_to_num(), f.shifted.exp()
-    above, below = (right, stale) if output_decays else (stale, right)
-    return above @ f.v / below.sum(-1, keepdim=True).clamp(min=1)
+    if output_decays:
+        return right @ f.v / (stale.sum(-1, keepdim=True) + f.sink.isfinite()).clamp(min=1)
+    return stale @ f.v / f.total
 
 
 def family(

@@ -21,6 +21,12 @@ def bind(function: Any, options: Options) -> Attend:
         other_entry_point = name.endswith("layout") and {"query_starts", "heads"} & signature.roles.keys()
         if name not in attend.conventions.pinned_by and not other_entry_point:
             attend.conventions.pin(name, value, source)
+    if (
+        signature.roles.get("key_lengths") == "nonpad_kv_seqlen"
+        and attend.conventions["causal"] == "top_left"
+    ):
+        for rule in ("causal", "window"):
+            attend.limits.refuse("lengths", rule, because="it has ONNX's lengths, which move the corner")
     limits.declare(attend)
     anchor = find_anchor(attend)
     anchor = limits.learn_own_width(attend, anchor)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -18,13 +19,15 @@ from attnspec.attention.recover import attention_matrices
 from attnspec.attention.rows import assert_rows_within, telling_rows
 from attnspec.attention.signature import read_signature
 from attnspec.attention.strides import placed
+from attnspec.core import precision
 from attnspec.core.autodiff import Returned, invoke
 from attnspec.core.boundary import Boundary
 from attnspec.core.cases import Case
 from attnspec.core.compare import assert_within
 from attnspec.core.errors import Misshapen, Rejected, assume
-from attnspec.core.options import Options
+from attnspec.core.options import FRAMEWORKS, PACES, Options
 from attnspec.core.subject import C, Subject
+from attnspec.frameworks.detect import Bridge
 
 LAYOUTS = (*layouts.PADDED, *layouts.MERGED, *layouts.PACKED)
 CHOICES = {
@@ -43,7 +46,9 @@ CHOICES = {
     "grouping": ("blocks", "cycle"),
     "empty_rows": ("zeros", "mean", "nan", "other"),
     "dropout_heads": ("independent", "shared"),
-    "float64_arithmetic": ("float64", "float32"),
+    **precision.CONVENTIONS,
+    "framework": FRAMEWORKS,
+    "pace": PACES,
 }
 MOST_SCORES, FEWEST_ROWS = 100_000, 48  # that the oracle computes for one call
 Slot = tuple[int, str]  # where a result is among the returned tensors, and its layout
@@ -86,7 +91,7 @@ class Attend(Subject):
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(options)
-        self.function = function
+        self.function, self.bridge = function, Bridge(self)
         self.signature = read_signature(function, options.like)
         self.slots: dict[tuple[str, ...], dict[str, Slot]] = {}  # for each set of extras asked for
 
@@ -100,7 +105,8 @@ class Attend(Subject):
         if isinstance(self.function, nn.Module):
             self.function.train(inputs.form.training and inputs.dropout > 0)
         wrt = [parameter_of(name, self.signature) for name in inputs.form.wrt]
-        return Result(self, inputs, invoke(self.function, arguments, len(self.signature.positional), wrt))
+        call = partial(self.bridge.call, self.function)
+        return Result(self, inputs, invoke(call, arguments, len(self.signature.positional), wrt))
 
     def expect(self, inputs: Inputs, **how: Any) -> Expected:
         """The oracle's answer under this subject's conventions. Skips a case that overflows its dtype."""

@@ -70,6 +70,7 @@ class Survey:
         return False if False in verdicts else None
 
     def boundary(self) -> Boundary:
+        sized = self.subject.pace != "compiled"  # each size would cost a compilation
         untied = (case for case in self.failing.untied() if self.subject.takes(case) and self.verdict(case))
         case = self.failing = next(untied, self.failing)
         for field in fields(case):
@@ -79,10 +80,10 @@ class Survey:
         self.add(self.dtype())
         # Where only lucky values fail, another shape that passes proves nothing.
         steady = sum(bool(self.verdict(case.but(seed=case.seed + n))) for n in range(1, RESEEDS + 1)) > 1
-        for text, holds, undone in case.relations() if steady else ():
+        for text, holds, undone in case.relations() if steady and sized else ():
             if self.fails(**undone) is False:
                 self.add([Condition(text, holds, next(iter(undone)))])
-        for name in case.ladders:
+        for name in case.ladders if sized else ():
             self.add(self.size(name))
         # A tiny case needs much that the fault does not, so each condition must survive other cases.
         self.conditions = [condition for condition in self.conditions if condition.text]

@@ -18,6 +18,7 @@ class Case:
     kind: ClassVar[str]
     # Sizes shrink along these, whichever values the law's space generates.
     ladders: ClassVar[Axes] = {}
+    value_fields: ClassVar[tuple[str, ...]] = ()  # they choose the numbers in the tensors, and nothing else
 
     dtype: str = "float32"
     seed: int = 0
@@ -45,6 +46,15 @@ class Case:
         if len(vars(other)) > len(vars(self)):
             raise TypeError(f"{type(self).__name__} has no field {(changes.keys() - vars(self)).pop()!r}")
         return other
+
+    def shared_shapes(self) -> list[dict[str, Any]]:
+        """The few sizes, each with a dtype, that a subject gets if it compiles for each."""
+        return [{"dtype": self.dtype}]
+
+    def with_values_of(self, other: Self) -> Self:
+        """The same form of call. A tensor that either case lacks is left as it is."""
+        both = (name for name in self.value_fields if None not in (getattr(self, name), getattr(other, name)))
+        return self.but(seed=other.seed, **{name: getattr(other, name) for name in both})
 
     def random(self, purpose: str) -> random.Random:
         """Choices that follow from the recipe alone, whatever the subject does to global generators."""

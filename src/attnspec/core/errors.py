@@ -9,6 +9,10 @@ class AuditError(Exception):
     """The audit cannot start. The message names the cause and the next step."""
 
 
+class DeviceLost(AuditError):
+    """Nothing more can run on the device in this process."""
+
+
 class Violation(AssertionError):
     """The subject broke the clause under test."""
 

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
 
 from attnspec.core.cases import Case, Space
+from attnspec.core.pace import affordable
 from attnspec.core.subject import Subject
 
 Choice = tuple[str, Any]
@@ -43,7 +44,8 @@ def generate(space: Space, subject: Subject, name: str) -> list[Case]:
             spread = chain.from_iterable(every_value(space, subject, rng) for _ in range(space.draws))
             cases += drawn(space, subject, rng, min(space.draws, MOST_DRAWN))
             cases += islice(spread, max(0, space.draws - MOST_DRAWN))
-    return sorted(dict.fromkeys(filter(None, cases)), key=lambda case: case.work())
+    chosen = affordable(list(filter(None, cases)), space, subject)
+    return sorted(dict.fromkeys(chosen), key=lambda case: case.work())
 
 
 def narrowed(space: Space, subject: Subject) -> Space:

@@ -11,6 +11,8 @@ from attnspec.core.errors import AuditError
 KINDS = ("attention", "mha", "decoder", "siglip")
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 EFFORTS = ("quick", "standard", "deep")
+FRAMEWORKS = ("torch", "numpy", "jax")
+PACES = ("fast", "compiled", "slow")
 LIKES = ("torch", "flash-attn", "xformers", "jax", "onnx", "transformers")
 
 

@@ -15,13 +15,17 @@ from attnspec.core.generate import SETTINGS
 from attnspec.core.subject import Subject
 
 # Counted, not timed, so that a seed gives the same counterexample on every machine.
-MOST_TRIALS = 150
+MOST_TRIALS = {"fast": 150, "slow": 60, "compiled": 20}
 SIMPLE_SEEDS = (0, 1, 2)
 
 
 def shrink(failing: Case, space: Space, subject: Subject, fails: Callable[[Case], bool]) -> Case:
     ladders = {**failing.ladders, "seed": SIMPLE_SEEDS}
     space = replace(space, axes={name: ladders.get(name, ()) for name in ladders} | dict(space.axes))
+    if subject.pace != "fast":  # one leap in all sizes spares the shapes in between
+        leaps = (failing.but(**{name: sizes[n] for name, sizes in failing.ladders.items()}) for n in (0, 1))
+        fitted = filter(None, (subject.fit(case, space) for case in leaps))
+        failing = next((case for case in fitted if case.work() < failing.work() and fails(case)), failing)
     paths: dict[str, list[Any]] = {}
     for name, values in {**space.axes, **ladders}.items():
         own = getattr(failing, name)
@@ -39,7 +43,8 @@ def shrink(failing: Case, space: Space, subject: Subject, fails: Callable[[Case]
 
     def still_fails(case: Case) -> bool:
         if case not in verdicts:  # remembered, so that even a flaky subject looks steady to Hypothesis
-            verdicts[case] = len(verdicts) < MOST_TRIALS and case.work() <= failing.work() and fails(case)
+            affordable = len(verdicts) < MOST_TRIALS[subject.pace] and case.work() <= failing.work()
+            verdicts[case] = affordable and fails(case)
         return verdicts[case]
 
     smallest = failing

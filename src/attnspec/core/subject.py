@@ -111,6 +111,14 @@ class Subject:
             if options.dtypes and dtype not in options.dtypes:
                 self.limits.refuse(dtype, because="not among --dtype")
 
+    @property
+    def pace(self) -> str:
+        return self.conventions.get("pace", "fast")
+
+    def may_use_tf32(self) -> bool:
+        """Only a CUDA device has TF32, so elsewhere such errors are a fault unless the user pins it."""
+        return self.options.device.startswith("cuda") and self.limits.allow("float32")
+
     def declared_size(self, name: str) -> int | None:
         value = self.options.settings.get(name)
         if value is not None and not (value.isdecimal() and int(value) > 0):

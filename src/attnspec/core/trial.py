@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from attnspec.core import device
 from attnspec.core.cases import Case
-from attnspec.core.defaults import their_defaults
-from attnspec.core.errors import OutOfMemory, Rejected, Violation
+from attnspec.core.defaults import compiling_every_call, their_defaults
+from attnspec.core.errors import DeviceLost, OutOfMemory, Rejected, Violation
 
 LARGEST_SHOWN = 64  # elements of one tensor
 
@@ -22,6 +23,11 @@ class Monitor:
 
     def calling(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def lost_device(self, how: str) -> NoReturn:
+        raise DeviceLost(
+            f"The audit cannot go on, since {how}. Name the subject as a target to survive that."
+        )
 
     def mismatch(self, actual: torch.Tensor | None, expected: Any, what: str) -> None:
         """A comparison is about to fail."""
@@ -41,7 +47,7 @@ current_trial: ContextVar[Trial | None] = ContextVar("current_trial", default=No
 @contextlib.contextmanager
 def trial(case: Case) -> Iterator[Trial]:
     monitor.get().starting(case)
-    torch.default_generator.manual_seed(case.seed)  # the subject's own random numbers
+    device.seed(case.seed)  # the subject's own random numbers
     token = current_trial.set(started := Trial())
     try:
         yield started
@@ -55,11 +61,14 @@ def subject_code(arguments: Mapping[str, Any] | None = None) -> Iterator[None]:
     if arguments is not None and (running := current_trial.get()) is not None:
         running.calls.append({name: shown(value) for name, value in arguments.items()})
     try:
-        with monitor.get().calling(), their_defaults():
+        with monitor.get().calling(), their_defaults(), compiling_every_call():
             yield
+            device.wait()
     except SystemExit as request:
         raise Violation(f"it called sys.exit({request.code!r})") from None
     except Exception as error:
+        if lasting := device.lasting_error():
+            monitor.get().lost_device(f"it left the device unusable: {lasting}")
         exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
         first_line = next(iter(str(error).strip().splitlines()), "")[:200]
         reason = f"raises {type(error).__name__}: {first_line}".removesuffix(": ")

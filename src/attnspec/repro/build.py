@@ -74,7 +74,7 @@ def reproducer(check: Check, laws: list[Law], subject: Subject, target: str) -> 
 def programs(law: Law, subject: Subject, fresh: Any, case: Case, fatal: bool) -> Iterator[tuple[str, bool]]:
     """Programs to try, the shortest first, each with whether it fails by an exception of the subject."""
     if isinstance(subject, Loss) and isinstance(case, SiglipCase) and case.trains and not fatal:
-        yield from_its_own_start(law, subject, fresh, case), False
+        yield from_its_own_start(subject, fresh, case), False
         return
 
     def recorded(replay: Callable[[], object], pruned: bool) -> Iterator[tuple[str, bool]]:

@@ -16,6 +16,7 @@ from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded
 from attnspec.core.signatures import parameters_of
 from attnspec.core.trial import Monitor, monitor
+from attnspec.frameworks.detect import Bridge
 from attnspec.repro.models import Models
 from attnspec.repro.program import Program, Source
 from attnspec.repro.tracer import Tracer
@@ -45,7 +46,7 @@ class Recorder(Monitor):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        subject, call, gradients = self.subject, nn.Module.__call__, Returned.gradients
+        subject, call, cross, gradients = self.subject, nn.Module.__call__, Bridge.call, Returned.gradients
         with contextlib.ExitStack() as stack:
 
             def swap(holder: Any, name: str, stand_in: Any) -> None:
@@ -53,8 +54,7 @@ class Recorder(Monitor):
 
             swap(nn.Module, "__call__", lambda m, /, *a, **k: self.call(m, functools.partial(call, m), a, k))
             swap(Returned, "gradients", lambda returned, flows: self.backward(gradients, returned, flows))
-            if callable(f := getattr(subject, "function", None)) and not isinstance(f, nn.Module):
-                swap(subject, "function", functools.wraps(f)(lambda *a, **k: self.call(f, f, a, k)))
+            swap(Bridge, "call", lambda b, f, /, *a, **k: self.call(f, functools.partial(cross, b, f), a, k))
             if hasattr(subject, "open_cache"):
                 swap(subject, "open_cache", functools.partial(self.open_cache, subject.open_cache))
             stack.callback(monitor.reset, monitor.set(self))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 from unittest import mock
 
 from attnspec.attention.cases import AttentionCase
+from attnspec.attention.history import LINGERING
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.subject import Attend
 from attnspec.core.cases import Case
@@ -19,13 +19,6 @@ from attnspec.mha.storage import indices_of
 from attnspec.mha.subject import MultiHead
 
 UNSPOKEN = ("causal", "ragged_corner", "grouping")  # conventions that change the answer and not the call
-LINGERING: list[dict[str, Any]] = [
-    {},
-    {"scale": 0.37},
-    {"causal": True},
-    {"window": (0, 0)},
-    {"mask": "random"},
-]
 
 
 def replays(law: Law, subject: Subject, case: Case) -> Iterator[Callable[[], object]]:

@@ -1,6 +1,7 @@
 """The text around a recorded program: its header, its helpers and the lines that load the subject."""
 
 import ast
+import importlib
 import inspect
 import re
 import textwrap
@@ -43,7 +44,14 @@ def loading(target: str, subject: Subject) -> tuple[str, Any]:
         root = path.parents[module.count(".")]
     spelt = ast.unparse(InSource().visit(expression)) + "()" * (built is not thing)
     lines = f"sys.path.insert(0, {str(root)!r})\nsource = importlib.import_module({module!r})\n"
-    return f"{LOADING}{lines}subject = {spelt}\n", built
+    return f"{LOADING}{lines}subject = {spelt}\n{bridge(subject)}", built
+
+
+def bridge(subject: Subject) -> str:
+    if (framework := subject.conventions.get("framework", "torch")) == "torch":
+        return ""
+    source = inspect.getsource(importlib.import_module(f"attnspec.frameworks.{framework}"))
+    return f"\n{source}\n\nsubject = bridged(subject)\n"
 
 
 def written(check: Check, seed: int, loader: str, body: str) -> str:

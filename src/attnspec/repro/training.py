@@ -1,6 +1,5 @@
 """A loss whose own starting values keep it from learning: the script trains from whatever they now are."""
 
-from attnspec.core.laws import Law
 from attnspec.repro.models import Models, place
 from attnspec.repro.program import Program
 from attnspec.siglip import training
@@ -10,7 +9,7 @@ from attnspec.siglip.subject import Loss
 RECIPE = ("features", "noise", "steps", "rate", "fresh_pairs")
 
 
-def from_its_own_start(law: Law, loss: Loss, fresh: object, case: SiglipCase) -> str:
+def from_its_own_start(loss: Loss, fresh: object, case: SiglipCase) -> str:
     program = Program()
     module = place("subject", Models(program, loss, fresh).origin(loss.function)[0])
     scalars = [place(module, loss.slots[name].name) for name in SCALARS if name in loss.learnable]
@@ -24,6 +23,6 @@ def from_its_own_start(law: Law, loss: Loss, fresh: object, case: SiglipCase) ->
         f"def loss(x, y):\n    x, y = x.to({loss.options.device!r}), y.to({loss.options.device!r})\n"
         f"    return [t for t in tensors({module}({call})) if t.numel() == 1][{loss.position}]\n"
         f"recall = recall_after_training(loss, [{', '.join(scalars)}], **{recipe!r})\n"
-        f"if not recall > {law.body.__globals__['ALIGNED']!r}:\n"
+        f"if not recall > {training.ALIGNED!r}:\n"
         '    sys.exit(f"FAIL: after training, recall@1 on fresh pairs is {recall:.3f}")'
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from attnspec.core.cases import Case
 from attnspec.core.clauses import clause
-from attnspec.core.errors import Discard, OutOfMemory, Rejected, Undecided
+from attnspec.core.errors import DeviceLost, Discard, OutOfMemory, Rejected, Undecided
 from attnspec.core.generate import generate
 from attnspec.core.laws import Law, discover
 from attnspec.core.shrink import shrink
@@ -21,6 +21,8 @@ def check(law: Law, subject: Subject) -> Check:
         result = LawRun(law, subject).check()
     except Undecided as doubt:
         return Check(clause=law.clause, status="inconclusive", detail=str(doubt))
+    except DeviceLost:
+        raise
     except Exception:
         detail = f"the law {law.name} itself raised:\n{traceback.format_exc(limit=-3)}"
         return Check(clause=law.clause, status="inconclusive", detail=detail, errored=True)

@@ -68,7 +68,7 @@ class Group:
         texts, where = self.boundary.texts, None
         if texts:
             where = f"It fails only with {'; '.join(texts)}{'' if alone else ' (other findings aside)'}."
-        elif leader.general and not self.cause:
+        elif leader.general and not self.cause and subject.pace != "compiled":
             where = "It fails on many kinds of input: no one option or size was found to be needed."
         with trial(shown := type(leader.case).from_recipe(leader.example["case"])):
             example = leader.example | subject.illustrate(shown) | {"boundary": texts}
@@ -176,6 +176,8 @@ def boundary_of(failure: Failure, laws: list[Law], subject: Subject, known: list
             name: tuple(dict.fromkeys((*values, getattr(type(failure.case), name))))
             for name, values in axes.items()
         }
+    if subject.pace == "compiled":
+        axes = {name: values for name, values in axes.items() if name not in failure.case.ladders}
     judge = partial(verdict_of, type(subject).assert_agrees if failure.general else failure.law.body, subject)
     needs = frozenset() if failure.general else failure.law.cases.needs
     elsewhere = [boundary for boundary in known if not boundary.holds(failure.case)]

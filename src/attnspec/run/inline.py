@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from attnspec.core import device
 from attnspec.core.defaults import our_defaults
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
@@ -19,7 +20,11 @@ from attnspec.run.diagnose import diagnose
 
 @contextlib.contextmanager
 def like_a_worker() -> Iterator[None]:
-    with our_defaults(), torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+    with (
+        our_defaults(),
+        torch.random.fork_rng(devices=device.in_use()),
+        warnings.catch_warnings(action="ignore"),
+    ):
         yield
 
 

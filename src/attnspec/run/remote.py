@@ -16,6 +16,7 @@ from attnspec.report.model import Check
 
 MOST_FATAL_PROBES = 4
 HUNG = "it did not return within the timeout"
+LAST_WORDS = "attnspec worker: "
 KILLED = "the system killed it, most likely for want of memory"
 
 
@@ -89,6 +90,8 @@ class Worker:
             log = file.read().decode(errors="replace")
         if "Timeout (" in log:
             how = HUNG
+        elif LAST_WORDS in log:
+            how = log.rpartition(LAST_WORDS)[2].strip()
         elif status == -signal.SIGKILL:
             how = KILLED
         elif status < 0:

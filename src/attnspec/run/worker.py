@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -24,6 +24,7 @@ from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
 from attnspec.run.diagnose import diagnose
 from attnspec.run.inline import like_a_worker
+from attnspec.run.remote import LAST_WORDS
 from attnspec.run.targets import load
 
 
@@ -51,6 +52,10 @@ class Journal(Monitor):
             yield
         finally:
             faulthandler.cancel_dump_traceback_later()
+
+    def lost_device(self, how: str) -> NoReturn:
+        os.write(2, f"\n{LAST_WORDS}{how}\n".encode())
+        os._exit(1)  # only a new process gets a working device
 
 
 def main() -> None:

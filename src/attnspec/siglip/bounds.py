@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnspec.attention.bounds import EXP_ROUNDOFFS
 from attnspec.core.compare import Bounded
-from attnspec.core.precision import Precision, precision_of
+from attnspec.core.precision import Precision, precision_under
 from attnspec.siglip.cases import SCALARS, Batch
 from attnspec.siglip.oracle import Exact, Tower, softplus
 
@@ -23,7 +23,7 @@ class Expected:
 
     def __init__(self, batch: Batch, conventions: Mapping[str, str], block: int = BLOCK) -> None:
         self.batch, self.conventions = batch, conventions
-        self.precision = precision_of(batch.x.dtype, conventions["float64_arithmetic"])
+        self.precision = precision_under(batch.x.dtype, conventions)
         self.strips = [slice(start, start + block) for start in range(0, len(batch.x), block)]
         self.first = self.block(self.strips[0], self.strips[0])  # kept, because most batches have no other
 

@@ -11,6 +11,13 @@ from attnspec.core.options import DTYPES
 
 SIZES = (1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 65, 128, 130, 257, 512, 513, 1024, 1025)
 WIDTHS = (1, 2, 3, 8, 16, 64, 129)
+SHARED_SHAPES = [
+    ("float32", 1, 3),
+    ("float32", 8, 16),
+    ("bfloat16", 17, 16),
+    ("float16", 65, 129),
+    ("float32", 1025, 8),
+]
 SCALARS = ("temperature", "bias")
 
 
@@ -31,6 +38,7 @@ class Batch:
 class SiglipCase(Case):
     kind: ClassVar[str] = "siglip"
     ladders: ClassVar[Axes] = {"n": SIZES, "width": WIDTHS}
+    value_fields: ClassVar = ("rows", "lengths", "t", "bias", "upstream")
 
     n: int = 1
     width: int = 2
@@ -62,6 +70,9 @@ class SiglipCase(Case):
 
     def work(self) -> int:
         return self.n * (self.n + self.width)
+
+    def shared_shapes(self) -> list[dict[str, Any]]:
+        return [{"dtype": dtype, "n": n, "width": width} for dtype, n, width in SHARED_SHAPES]
 
     def roomy(self) -> dict[str, Any]:
         return {"n": max(self.n, 8), "width": max(self.width, 3)}

@@ -10,6 +10,7 @@ import torch
 from attnspec.core.errors import AuditError, Discard, Rejected, Violation
 from attnspec.core.modules import evaluating_copy
 from attnspec.core.options import DTYPES, Options
+from attnspec.core.pace import detect_pace
 from attnspec.core.trial import trial
 from attnspec.siglip.cases import SCALARS, SIZES, WIDTHS, SiglipCase
 from attnspec.siglip.ranks import RankedLoss
@@ -38,6 +39,8 @@ def bind(function: Any, options: Options) -> Loss:
         loss.conventions.detect(
             "float64_arithmetic", lambda: any(misfit(loss, case.but(grad=backward)) for case in fine)
         )
+    if loss.may_use_tf32():
+        loss.conventions.detect("float32_products", lambda: bool(misfit(loss, anchor.but(dtype="float32"))))
     names = {role: slot.name for role, slot in loss.slots.items()}
     loss.notes.append(f"The temperature is `{names['temperature']}` and the bias is `{names['bias']}`.")
     return loss
@@ -149,6 +152,7 @@ def graph_size(loss: Loss, case: SiglipCase) -> int:
 
 
 def learn_limits(loss: Loss, anchor: SiglipCase) -> None:
+    detect_pace(loss, [anchor.but(width=1), anchor.but(n=1, width=1)])
     if graph_size(loss, anchor.but(n=32)) > 2 * 32**2:
         loss.limits.most_work = PAIR_BY_PAIR_WORK
         loss.notes.append("It works pair by pair, so only small batches were tried.")

@@ -9,14 +9,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from attnspec.core import precision
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.boundary import Boundary
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Misshapen, Rejected, assume
-from attnspec.core.options import Options
+from attnspec.core.options import FRAMEWORKS, PACES, Options
 from attnspec.core.signatures import REQUIRED, parameters_of, signature_of
 from attnspec.core.subject import Subject
 from attnspec.core.trial import subject_code
+from attnspec.frameworks.detect import Bridge
 from attnspec.siglip.bounds import Expected
 from attnspec.siglip.cases import SCALARS, Batch, SiglipCase
 from attnspec.siglip.explain import explain
@@ -26,7 +28,9 @@ from attnspec.siglip.signature import Slot, chunk_slot
 CHOICES = {
     "temperature": ("log", "linear"),
     "normalisation": ("inside", "caller"),
-    "float64_arithmetic": ("float64", "float32"),
+    **precision.CONVENTIONS,
+    "framework": FRAMEWORKS,
+    "pace": PACES,
 }
 CHUNK_IF_REQUIRED = 4
 
@@ -47,6 +51,7 @@ class Loss(Subject):
     def __init__(self, function: Any, options: Options) -> None:
         super().__init__(options)
         self.function = function  # a module is our own copy, so calls may overwrite its scalars
+        self.bridge = Bridge(self)
         self.slots: dict[str, Slot] = {}
         self.chunk_slot = chunk_slot(function) if callable(function) else None
         self.start: dict[str, float] = {}  # the scalars that a module came with
@@ -127,7 +132,7 @@ class Loss(Subject):
                 or (index < 2 and parameter.kind < parameter.KEYWORD_ONLY)
             )
         ]
-        return self.function(*by_position, **arguments)
+        return self.bridge.call(self.function, *by_position, **arguments)
 
     def placed(self, slot: Slot, value: Tensor) -> Any:
         """`value` in the form that the slot takes, stored in the module if the slot is its own."""

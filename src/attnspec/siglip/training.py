@@ -8,6 +8,7 @@ from attnspec.siglip.cases import SCALARS, Batch, SiglipCase
 from attnspec.siglip.subject import Loss
 
 FEATURES, NOISE, STEPS, RATE, FRESH_PAIRS = 16, 0.1, 100, 1e-2, 200
+ALIGNED = 1 / 4  # the recall that counts as having learnt
 
 
 def recall_after_training(loss: Loss, case: SiglipCase, start: dict[str, float]) -> float:

@@ -1,0 +1,91 @@
+"""NumPy and JAX functions are found with no option given, and held to the same laws."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import attnspec
+from attnspec.core.options import Options
+from attnspec.run.bind import bind
+from attnspec.run.inline import like_a_worker
+from support import run_cli
+
+FIVE_LINES = """
+import numpy as np
+
+def attention(q, k, v):
+    scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True) @ v
+"""
+
+
+def defined(source):
+    exec(source, scope := {})
+    return scope["attention"]
+
+
+def test_five_lines_of_numpy_conform_and_every_conversion_is_told():
+    report = attnspec.assert_conforms(defined(FIVE_LINES))
+    assert report.conventions["framework"] == "numpy"
+    assert report["attention.strides"].status == "pass"
+    assert report["attention.gradients"].status == "unsupported"
+    assert any("float32 inputs it returns float64" in note for note in report.notes)
+
+
+def test_numpy_code_that_half_works_on_tensors_gets_arrays():
+    source = FIVE_LINES.replace("scores.max(-1, keepdims=True)", "0")
+    with like_a_worker():
+        assert bind(defined(source), Options()).conventions["framework"] == "numpy"
+
+
+def test_a_write_into_a_numpy_input_is_seen():
+    source = FIVE_LINES.replace("    scores =", "    q *= 2; k = k / 2\n    scores =")
+    assert attnspec.audit(defined(source), effort="quick")["attention.inputs_unchanged"].status == "fail"
+
+
+def test_a_numpy_fault_is_named_and_gets_a_reproducer(tmp_path):
+    (file := tmp_path / "mine.py").write_text(FIVE_LINES.replace("np.sqrt(q.shape[-1])", "q.shape[-1]"))
+    ran = run_cli("audit", f"{file}:attention", "--effort", "quick", "--jobs", 1, "--repro", tmp_path / "out")
+    assert ran.returncode == 1 and "not by its square root" in ran.stdout
+    script = next(path for path in (tmp_path / "out").glob("*.py") if "square root" in path.read_text())
+    assert "FAIL" in subprocess.run([sys.executable, script], capture_output=True, text=True).stderr
+    file.write_text(FIVE_LINES)
+    assert subprocess.run([sys.executable, "-B", script]).returncode == 0
+
+
+def siglip_in(xp, divisor=lambda n: n):
+    def loss(x, y, t, b):
+        x, y = x.astype(xp.promote_types(x.dtype, "float32")), y.astype(xp.promote_types(y.dtype, "float32"))
+        labels = 2 * xp.eye(len(x), dtype=x.dtype) - 1
+        return xp.logaddexp(0, -labels * (x @ y.T * t + b)).sum() / divisor(len(x))
+
+    return loss
+
+
+def test_a_numpy_siglip_loss_conforms_and_its_wrong_divisor_is_named():
+    assert attnspec.assert_conforms(siglip_in(np), effort="quick").conventions["framework"] == "numpy"
+    wrong = attnspec.audit(siglip_in(np, lambda n: n * n), effort="quick")
+    assert "n²" in wrong["siglip.loss"].diagnosis
+
+
+def test_a_jitted_jax_siglip_loss_conforms_with_its_gradients():
+    jax = pytest.importorskip("jax")
+    report = attnspec.assert_conforms(jax.jit(siglip_in(jax.numpy)), effort="quick")
+    assert report.conventions["framework"] == "jax" and report["siglip.tower_gradients"].status == "pass"
+
+
+def test_a_fault_in_the_backward_pass_of_jax_attention_is_found():
+    jax = pytest.importorskip("jax")
+
+    @jax.jit
+    def attention(q, k, v):
+        scores = q @ jax.lax.stop_gradient(k).swapaxes(-1, -2) * q.shape[-1] ** -0.5
+        return jax.nn.softmax(scores) @ v
+
+    report = attnspec.audit(attention, effort="quick", dtypes="float32")
+    assert report["attention.output"].status == "pass"
+    assert "No gradient flows into k" in report["attention.gradients"].diagnosis
+    assert report["attention.strides"].status == "unsupported"  # a copy would pass for nothing
