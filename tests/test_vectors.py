@@ -210,7 +210,8 @@ def test_an_export_destroys_no_file_of_others(few, tmp_path, earlier, name):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("{}")
     before = contents(tmp_path)
-    assert name.partition("/")[0] in refusal("export", tmp_path)
+    for folder in tmp_path, tmp_path / "new/..":
+        assert name.partition("/")[0] in refusal("export", folder)
     assert contents(tmp_path) == before
 
 

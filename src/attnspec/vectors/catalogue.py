@@ -142,6 +142,7 @@ def hiding() -> Iterator[Iterable[Recipe]]:
     for axes in "BHLS", "B1LS", "11LS", "1HLS", "B11S":
         note = "A mask that is inverted, transposed, or broadcast along the wrong axis."
         yield attention(f"mask-{dashed(axes)}", "mask", note, **HEADS, mask="random", mask_axes=axes)
+    yield both("mask-all", "mask", "A fast path for a mask that hides nothing.", keys=7, mask="all")
     for encoding in "infinite", "lowest":
         note = "A hidden score that turns into NaN."
         yield both(f"mask-{encoding}", "mask", note, USUAL, mask="random", mask_encoding=encoding)
@@ -253,6 +254,8 @@ def sizes() -> Iterator[Iterable[Recipe]]:
     note = "Positions that are counted in a 16-bit float, which stops being exact."
     yield attention("long-causal-300", "long", note, ("bfloat16",), **marked, keys=300, causal=True)
     yield attention("long-causal-2051", "long", note, ("float16",), **marked, keys=2051, causal=True)
+    late = {"keys": 4099, "queries": 4, "causal": True, "window": (2, 0), "corner": "bottom_right"}
+    yield attention("long-window-4099", "long", note, USUAL[1:], **SEEN, **late)
 
 
 def whole_tiles() -> Iterator[Iterable[Recipe]]:
@@ -384,7 +387,7 @@ def losses() -> Iterator[Iterable[Recipe]]:
         yield siglip(f"rows-{lengths}", "row_length", note, BOTH_SIZES, lengths=lengths)
     note = "A sum that is accumulated in 16 bits, and stalls."
     yield siglip("sums", "loss", note, USUAL[1:], n=130, width=2)
-    for n, dtypes in {33: SINGLE, 130: WIDE, 513: WIDE, 1025: SINGLE}.items():
+    for n, dtypes in {33: SINGLE, 130: WIDE, 513: WIDE, 1025: WIDE}.items():
         note = "A last chunk that is dropped or overweighted, or matches on every chunk's diagonal."
         yield siglip(f"chunks-{n}", "chunks", note, dtypes, n=n, width=3, rows="matched")
     note = "A gradient that misses a tower, the temperature or the normalisation."

@@ -1,8 +1,9 @@
 """Writes the vectors into a folder, whole or not at all."""
 
+import contextlib
 import hashlib
 import json
-import shutil
+import os
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -31,6 +32,7 @@ from attnspec.vectors.selection import FEATURES, Selection
 @our_defaults()
 def export(folder: Path, selection: Selection) -> tuple[int, int]:
     """Returns the numbers of cases and of bytes."""
+    folder = Path(os.path.realpath(folder))  # new/../old does not seem to exist until new is made
     try:
         require_replaceable(folder)
         cases = [
@@ -123,6 +125,7 @@ def install(files: dict[str, bytes], folder: Path) -> None:
             for path in (CASES, SCHEMA, README, MANIFEST):
                 (draft / path).replace(folder / path)
     except BaseException:
-        if created:
-            shutil.rmtree(created[-1])
+        with contextlib.suppress(OSError):  # another export may have moved in beside this one
+            for new in created:
+                new.rmdir()
         raise
