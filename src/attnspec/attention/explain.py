@@ -145,10 +145,17 @@ def tie_breakers(attend: "Attend", case: AttentionCase, boundary: Boundary) -> I
     roomy = attend.adapt(tamed(case).but(**case.roomy(), grad="", values="normal"))
     others = [roomy.but(scores=scores) for scores in TIE_BREAKERS]
     others += [roomy.but(sinks="normal", scores="normal")] if case.sinks else []
-    others += [roomy.but(bias="steep")] if case.bias else []
-    yield from filter(
-        None, (witness(attend, one, AttentionCase.inputs) for one in filter(boundary.holds, others))
-    )
+    calls: list[tuple[AttentionCase, InputsOf]] = [
+        (one, AttentionCase.inputs) for one in filter(boundary.holds, others)
+    ]
+    calls += [(roomy, with_a_lower_bias)] if case.bias else []
+    yield from filter(None, (witness(attend, *call) for call in calls))
+
+
+def with_a_lower_bias(case: AttentionCase) -> Inputs:
+    """Low enough to underflow an exponential, and not to be taken for a mask."""
+    inputs = case.inputs()
+    return inputs.but(bias=None if inputs.bias is None else inputs.bias - 800)
 
 
 def tamed(case: AttentionCase) -> AttentionCase:

@@ -41,6 +41,13 @@ def other_corner(inputs: Inputs) -> dict[str, Any]:
     return {"offset": inputs.k.shape[2] - inputs.q.shape[2]}
 
 
+def left_edge_from_top_left(i: Inputs) -> dict[str, Any]:
+    if i.window is None or i.window[0] is None:
+        return {}
+    near = torch.arange(i.k.shape[2]) >= torch.arange(i.q.shape[2])[:, None] - i.window[0]
+    return {"window": (None, i.window[1]), "mask": near[None, None] if i.mask is None else i.mask & near}
+
+
 def capped(f: Forward, scores: Tensor) -> Tensor:
     cap = f.inputs.softcap
     return scores if cap is None else cap * torch.tanh(scores / cap)
@@ -113,6 +120,7 @@ OPTION_FAULTS = (
     changed("window", "The window reaches one key too far ahead.", widened(0, 1)),
     changed("window", "The window lacks its rightmost key.", widened(0, -1)),
     changed("window", "The window's sides are swapped.", lambda window, _: window[::-1]),
+    Fault("window", "The window's left edge counts from the top left corner.", left_edge_from_top_left),
     without("softcap", "The cap is not applied."),
     changed("softcap", "The cap comes before the scale.", lambda cap, i: cap * abs(i.effective_scale) or cap),
     Fault(
