@@ -1,0 +1,1 @@
+"""Audits released libraries, and writes docs/field.md."""
