@@ -123,7 +123,10 @@ def instantiate(thing: Any) -> Any:
 
 
 def needs_no_arguments(function: Any) -> bool:
-    parameters = inspect.signature(function).parameters.values()
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a decorated builtin
+        return False
     return all(p.default is not p.empty or p.kind == p.VAR_KEYWORD for p in parameters)
 
 
