@@ -22,6 +22,16 @@ def test_a_compiled_subject_gets_few_shapes_with_many_values():
     assert any("Left out" in note for note in subject.notes)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_law_of_self_attention_keeps_as_many_queries_as_keys(seed):
+    eager = next(e for e in entries("attention") if e.name == "eager")
+    subject = bound(eager, settings={"pace": "compiled"}, effort="quick", seed=seed)
+    laws = [law for law in discover() if law.clause in ("attention.causality", "attention.reach")]
+    assert {case.rows == case.keys for law in laws for case in generate(law.cases, subject, law.name)} == {
+        True
+    }
+
+
 def test_a_compiled_function_never_falls_back_to_eager():
     graphs = CompileCounter()
     compiled = torch.compile(lambda q, k, v: attention(q, k, v), backend=graphs, dynamic=False)

@@ -7,12 +7,13 @@ from dataclasses import replace
 from itertools import islice
 
 from attnspec.core.cases import Case, Space
+from attnspec.core.laws import DEEP_PARTS
 from attnspec.core.subject import Subject
 
 COMPILING, SLOW_CALL = 0.05, 0.008  # seconds, for a small case
-FORMS = {"quick": 1, "standard": 2, "deep": 12}  # of call, for each law of a compiled subject
+FORMS = {"quick": 1, "standard": 2, "deep": 2}  # of call, for each part of a law
 VALUES = 10  # for each form
-SLOW_CASES = {"quick": 2, "standard": 5, "deep": 50}  # for each law
+SLOW_CASES = {"quick": 2, "standard": 5, "deep": 5}
 SLOW_WORK = 6_000  # samples and heads give way beyond this
 
 
@@ -35,10 +36,11 @@ def detect_pace(subject: Subject, unseen: Iterable[Case]) -> None:
         elif min(map(min, times)) > SLOW_CALL:
             conventions["pace"] = "slow"
     if conventions["pace"] != "fast":
+        parts = DEEP_PARTS if effort == "deep" else 1
         tried = {
-            "compiled": f"It compiles for each new shape, so each law ran at most {FORMS[effort]} of a few "
+            "compiled": f"It compiles for each new shape, so each law ran at most {parts * FORMS[effort]} of a few "
             "shapes, with many values. Left out: other sizes, most tile edges and pairs of options",
-            "slow": f"It is slow, so each law ran at most {SLOW_CASES[effort]} cases, with few heads. "
+            "slow": f"It is slow, so each law ran at most {parts * SLOW_CASES[effort]} cases, with few heads. "
             "Left out: many sizes, tile edges, values and pairs of options",
         }[conventions["pace"]]
         subject.notes.append(f"{tried}. --effort deep tries more, and --set pace=fast everything.")
@@ -64,8 +66,10 @@ def in_a_shared_shape(case: Case, space: Space, subject: Subject) -> Case | None
     def distance(other: Case) -> float:
         ratios = (abs(math.log(other.size(name) / case.size(name))) for name in case.ladders)
         tied = ((getattr(other, name) is None) != (getattr(case, name) is None) for name in case.ladders)
-        return sum(ratios) + 4 * sum(tied) + 100 * (other.dtype not in dtypes)
+        untied = any(getattr(other, name) is not None for name in always_tied)
+        return sum(ratios) + 4 * sum(tied) + 100 * (untied + (other.dtype not in dtypes))
 
+    always_tied = [name for name in case.ladders if space.axes.get(name) == (None,)]  # the law relies on it
     dtypes, roomy = space.axes["dtype"], replace(space, work=2**62)
     shaped = sorted((case.but(**shape) for shape in case.shared_shapes()), key=distance)
     fitted = (subject.fit(one if one.dtype in dtypes else one.but(dtype=case.dtype), roomy) for one in shaped)
