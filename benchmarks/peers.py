@@ -114,14 +114,20 @@ def close(subject, tolerances):
     return agrees
 
 
-def flash_attention(subject):
+def flash_attention_grid():
     lengths = [(113, 203), (128, 217), (256, 512), (512, 256), (1023, 1024)]
-    grid = product(lengths, (32, 59, 111), (4, 2), (False, True), HALVES)
-    cases = (
-        draw(torch.randn, dtype, 1, 4, kv_heads, *length, width, causal=causal)
-        for length, width, kv_heads, causal, dtype in grid
-    )
-    return passes(subject, cases, within_baseline(subject, (2, 3, 3, 3), 0), backward=True)
+    for length, width, kv_heads, causal, dtype in product(
+        lengths, (32, 59, 111), (4, 2), (False, True), HALVES
+    ):
+        yield draw(torch.randn, dtype, 1, 4, kv_heads, *length, width, causal=causal)
+
+
+def flash_attention_rule(subject):
+    return within_baseline(subject, (2, 3, 3, 3), 0)
+
+
+def flash_attention(subject):
+    return passes(subject, flash_attention_grid(), flash_attention_rule(subject), backward=True)
 
 
 def pytorch_transformers(subject):

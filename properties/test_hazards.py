@@ -37,7 +37,9 @@ HALF = {"needs": "float16", "dtype": "float16", "width": [16, 64], "keys": [2, 5
 @law("accuracy.overflow", attention_cases(**HALF, scores="zero", values="near_float16_limit"), cause=overflow)
 def test_float16_does_not_overflow_on_the_way_to_an_answer_that_fits(attend, case):
     inputs = case.inputs()
-    overflowed = ~attend(inputs).output.isfinite() & Expected(inputs, attend.conventions).exact.has_keys
+    exact = Expected(inputs, attend.conventions).exact
+    assume(exact.products.abs().max() <= torch.finfo(torch.float16).max)  # not so in the narrowest heads
+    overflowed = ~attend(inputs).output.isfinite() & exact.has_keys
     assert not overflowed.any(), (
         "the output is not finite, though the scaled scores and the answer fit float16"
     )

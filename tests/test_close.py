@@ -73,8 +73,40 @@ def test_a_large_call_is_checked_on_chosen_rows_and_a_nan_is_always_among_them()
         assert_attention_close(output, q, k, v)
 
 
+def long_rows(dtype, tokens, keys=20_000):
+    """With few `tokens`, keys repeat as they do in text, and so do their rounding errors."""
+    generator = torch.Generator().manual_seed(tokens)
+    q, k, v = torch.randn(3, 1, 1, keys, 32, generator=generator).to(dtype)
+    which = torch.randint(tokens, (keys,), generator=generator)
+    return q[:, :, :4], k[:, :, which], v[:, :, which]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("tokens", [2, 30, 1000, 20_000])
+def test_long_rows_that_cancel_raise_no_false_alarm(dtype, tokens):
+    q, k, v = long_rows(dtype, tokens)
+    in_dtype = (q @ k.mT * 32**-0.5).softmax(-1) @ v
+    for output in (in_dtype, sdpa(q, k, v), scaled_dot_product_attention(q, k, v)):
+        assert_attention_close(output, q, k, v)
+
+
+@pytest.mark.parametrize(("dtype", "keys"), [(torch.float32, 131_072), (torch.float16, 20_000)])
+def test_long_rows_that_cancel_are_still_judged(dtype, keys):
+    q, k, v = long_rows(dtype, keys, keys)
+    forgetful = scaled_dot_product_attention(q, k[:, :, keys // 4 :], v[:, :, keys // 4 :])
+    for output in (forgetful, torch.zeros_like(forgetful)):
+        with pytest.raises(AssertionError):
+            assert_attention_close(output, q, k, v)
+
+
+def test_a_length_past_the_limit_is_refused():
+    x = torch.zeros(1, 1, 1, 1).expand(1, 1, 2**20 + 1, 1)
+    with pytest.raises(AuditError, match="At most 1,048,576"):
+        assert_attention_close(x, x, x, x)
+
+
 def test_it_says_so_when_the_bound_cannot_tell():
-    q, k, v = qkv(torch.bfloat16, keys=500)
+    q, k, v = qkv(torch.bfloat16, keys=200)
     with pytest.warns(UserWarning, match="says little"):
         assert_attention_close(sdpa(q.abs() + 20, k.abs() + 20, v), q.abs() + 20, k.abs() + 20, v)
 

@@ -59,7 +59,8 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
         if type(obj) is Suite:
             return list(clause_items(obj, name, collector))
         if inspect.isfunction(obj) and (laws := laws_of(obj)):
-            return [law_item(law, c, collector) for law in laws for c in candidates_for(law.kind, collector)]
+            pairs = [(law, candidate) for law in laws for candidate in candidates_for(law.kind, collector)]
+            return [item for pair in pairs for item in law_items(*pair, collector)]
     return None
 
 
@@ -98,13 +99,24 @@ def candidates_for(kind: str, parent: pytest.Collector) -> list[Candidate]:
 
 class InstalledLaws(pytest.Collector):
     def collect(self) -> list["LawItem"]:
-        return [law_item(law, candidate, self) for candidate in chosen(self.config) for law in candidate.laws]
+        pairs = [(law, candidate) for candidate in chosen(self.config) for law in candidate.laws]
+        return [item for pair in pairs for item in law_items(*pair, self)]
 
 
-def law_item(law: Law, candidate: Candidate, parent: pytest.Collector) -> "LawItem":
-    name = f"{law.body.__name__}[{law.clause}-{law.index}-{candidate.entry.name}]"
-    line = law.body.__code__.co_firstlineno - 1
-    return LawItem.from_parent(parent, name=name, laws=[law], candidate=candidate, line=line)
+def law_items(law: Law, candidate: Candidate, parent: pytest.Collector) -> Iterator["LawItem"]:
+    label, line = f"{law.clause}-{law.index}-{candidate.entry.name}", law.body.__code__.co_firstlineno - 1
+    return in_parts(law.body.__name__, label, [law], candidate, parent, line)
+
+
+def in_parts(
+    name: str, label: str, laws: list[Law], candidate: Candidate, parent: pytest.Collector, line: int = 0
+) -> Iterator["LawItem"]:
+    """A deep run has a test for each part, so that it spreads over many workers."""
+    effort = candidate.options.effort
+    for part in max((law.parts(effort) for law in laws), key=len, default=()):
+        item = f"{name}[{label}{f'-part{part}' if part else ''}]"
+        own = [law for law in laws if part in law.parts(effort)]
+        yield LawItem.from_parent(parent, name=item, laws=own, part=part, candidate=candidate, line=line)
 
 
 def clause_items(suite: Suite, name: str, parent: pytest.Collector) -> Iterator["LawItem"]:
@@ -120,9 +132,7 @@ def clause_items(suite: Suite, name: str, parent: pytest.Collector) -> Iterator[
         candidate.options.require_known_clauses(groups)
         prefix = f"{entry.name}-" if suite.subject is None or len(entries) > 1 else ""
         for clause_id, laws in groups.items():
-            if laws:
-                item = f"{name}[{prefix}{clause_id}]"
-                yield LawItem.from_parent(parent, name=item, laws=laws, candidate=candidate, line=0)
+            yield from in_parts(name, prefix + clause_id, laws, candidate, parent)
 
 
 class Broken(Exception):
@@ -132,21 +142,21 @@ class Broken(Exception):
 class LawItem(pytest.Item):
     """One law, or all the laws of one clause, on one subject."""
 
-    def __init__(self, *, laws: list[Law], candidate: Candidate, line: int, **node: Any) -> None:
+    def __init__(self, *, laws: list[Law], part: int, candidate: Candidate, line: int, **node: Any) -> None:
         # Only an id given as text is split at its bracket, as are those that --lf remembers.
         super().__init__(nodeid=f"{node['parent'].nodeid}::{node['name']}", **node)
-        self.laws, self.candidate, self.line = laws, candidate, line
+        self.laws, self.part, self.candidate, self.line = laws, part, candidate, line
         self.excuse = candidate.options.expected_failures.get(laws[0].clause)
         if self.excuse:
             # One law of a failing clause may well pass, so only a whole clause can pass unexpectedly.
             whole = len(laws) == sum(law.clause == laws[0].clause for law in candidate.laws)
-            strictness = {} if whole else {"strict": False}
+            strictness = {} if whole and candidate.options.effort != "deep" else {"strict": False}
             self.add_marker(pytest.mark.xfail(reason=self.excuse, raises=Broken, **strictness))
 
     def runtest(self) -> None:
         from attnspec.report.text import as_string, finding
 
-        result = self.candidate.check(self.laws)
+        result = self.candidate.check(self.laws, self.part)
         if result.status == "hazard" and not (self.excuse or self.candidate.options.strict):
             pytest.xfail(f"hazard: {result.detail}")
         if result.status in ("fail", "hazard"):

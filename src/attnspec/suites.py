@@ -79,13 +79,13 @@ class Candidate:
         except AuditError as error:
             return error  # kept, so that the other tests do not probe again
 
-    def check(self, laws: list[Law]) -> Check:
-        """The result of some laws of one clause."""
-        from attnspec.run.check import check
+    def check(self, laws: list[Law], part: int) -> Check:
+        """The result of one part of some laws of one clause."""
+        from attnspec.run.check import check_part
         from attnspec.run.diagnose import diagnose
 
         if isinstance(subject := self.probed, AuditError):
             raise AuditError(str(subject))
         with self.at_home():
-            result = merged([check(law, subject) for law in laws])
+            result = merged([check_part(law, subject, part) for law in laws])
             return diagnose([result], [*self.laws, *laws], subject)[0]

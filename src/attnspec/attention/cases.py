@@ -13,6 +13,7 @@ TILE_EDGES = [2**power + step for power in range(3, 14) for step in (-1, 0, 1)]
 LENGTHS = sorted(
     [1, 2, 3, 4, 5, 6, 12, 24, 48, 70, 100, 130, 200, 300, 384, 700, 1500, 2051, 3000, *TILE_EDGES]
 )
+CONTEXT = 131_072  # the length at which a deep audit checks chosen rows
 WIDTHS = [1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 48, 59, 64, 72, 80, 96, 111, 128, 160, 192, 256]
 # A letter is an axis at full size, and 1 an axis that broadcasts.
 BROADCASTS = ["BHLS", "B1LS", "11LS", "B11S", "1HLS", "1H1S", "BH1S", "111S", "B1L1", "LS", "HLS", "1S", "S"]

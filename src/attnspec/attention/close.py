@@ -2,29 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
 
 import torch
 from torch import Tensor
 
 from attnspec.attention import layouts
 from attnspec.attention.apis import APIS
-from attnspec.attention.bounds import Expected
 from attnspec.attention.inputs import Inputs, Window
-from attnspec.attention.oracle import kv_head_of_each
-from attnspec.attention.rows import telling_rows
+from attnspec.attention.rows import CHOSEN_ROWS, assert_rows_right, telling_rows
 from attnspec.attention.subject import CHOICES
-from attnspec.core.compare import assert_within
 from attnspec.core.errors import AuditError, Misshapen, Violation
 from attnspec.core.options import DTYPES, LIKES, require_one_of
 from attnspec.core.subject import Conventions
 
 LONGEST = 2**20  # queries or keys
 MOST_SCORES = 2**26  # in a call that is checked whole
-SCORES_AT_ONCE = 2**20
-CHOSEN_ROWS = 48
 
 
 @dataclass(frozen=True)
@@ -87,45 +81,14 @@ def assert_attention_close(
         raise Violation(f"the output is {output.dtype} for {q.dtype} inputs; under autocast, pass them cast")
     whole = every_row or math.prod(inputs.scores_shape) <= MOST_SCORES
     rows = torch.arange(q.shape[2]) if whole else telling_rows(output, CHOSEN_ROWS, seed=0)
-    return Closeness(rows.tolist(), worst_ratio(output, inputs, conventions, rows))
-
-
-def worst_ratio(output: Tensor, inputs: Inputs, conventions: Conventions, rows: Tensor) -> float:
-    __tracebackhide__ = True
-    worst, sharp = 0.0, False
-    for sample, head, part in heads_of(inputs, conventions):
-        for block in torch.split(rows, max(1, SCORES_AT_ONCE // inputs.k.shape[2])):
-            expected = Expected(part, conventions, rows=block).output
-            try:
-                worst = max(worst, assert_within(output[sample, head, block][None, None], expected))
-            except Violation as violation:
-                _, _, row, channel = violation.evidence["index"]
-                raise violation.at((sample, head, int(block[row]), channel)) from None
-            sharp = sharp or expected.is_sharp()
+    worst, sharp = assert_rows_right(output, inputs, conventions, rows)
     if not sharp:
         warnings.warn(
             "On these inputs honest rounding may be as large as the output, so the check says little. "
-            "Use fewer keys or a finer dtype, or attnspec.assert_conforms, which picks telling inputs.",
-            stacklevel=3,
+            "Use smaller scores or a finer dtype, or attnspec.assert_conforms, which picks telling inputs.",
+            stacklevel=2,
         )
-    return worst
-
-
-def heads_of(inputs: Inputs, conventions: Conventions) -> Iterator[tuple[int, int, Inputs]]:
-    """One head at a time, so that memory does not grow with their number."""
-    batch, heads, _, _ = inputs.scores_shape
-    kv_head = kv_head_of_each(heads, inputs.k.shape[1], conventions).tolist()
-
-    def one(x: Tensor, sample: int, head: int) -> Tensor:
-        return x[sample % x.shape[0], head % x.shape[1]][None, None]
-
-    for b, h in product(range(batch), range(heads)):
-        tensors = {"q": h, "k": kv_head[h], "v": kv_head[h], "mask": h, "bias": h}
-        part = {name: one(x, b, i) for name, i in tensors.items() if (x := getattr(inputs, name)) is not None}
-        for name, index in {"key_lengths": b, "sinks": h}.items():
-            if (x := getattr(inputs, name)) is not None:
-                part[name] = x[index, None]
-        yield b, h, inputs.but(**part)
+    return Closeness(rows.tolist(), worst)
 
 
 def conventions_for(like: str, settings: Mapping[str, str]) -> Conventions:

@@ -2,12 +2,21 @@
 
 import math
 import random
+from collections.abc import Iterator, Mapping
+from itertools import product
 
 import torch
 from torch import Tensor
 
+from attnspec.attention.bounds import Expected
+from attnspec.attention.cancelling import allowing_for_cancellation
+from attnspec.attention.inputs import Inputs
+from attnspec.attention.oracle import kv_head_of_each
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Violation
+
+CHOSEN_ROWS = 48
+SCORES_AT_ONCE = 2**21
 
 
 def telling_rows(output: Tensor, count: int, seed: int) -> Tensor:
@@ -29,3 +38,38 @@ def assert_rows_within(actual: Tensor, expected: Bounded, rows: Tensor | None, w
     except Violation as violation:
         sample, head, row, channel = violation.evidence["index"]
         raise violation.at((sample, head, int(rows[row]), channel)) from None
+
+
+def assert_rows_right(
+    output: Tensor, inputs: Inputs, conventions: Mapping[str, str], rows: Tensor
+) -> tuple[float, bool]:
+    """A few rows at a time. Returns the worst ratio of error to bound, and whether any bound was sharp."""
+    __tracebackhide__ = True
+    worst, sharp = 0.0, False
+    for sample, head, part in heads_of(inputs, conventions):
+        for block in torch.split(rows, max(1, SCORES_AT_ONCE // inputs.k.shape[2])):
+            expected = allowing_for_cancellation(Expected(part, conventions, rows=block))
+            try:
+                worst = max(worst, assert_within(output[sample, head, block][None, None], expected))
+            except Violation as violation:
+                _, _, row, channel = violation.evidence["index"]
+                raise violation.at((sample, head, int(block[row]), channel)) from None
+            sharp = sharp or expected.is_sharp()
+    return worst, sharp
+
+
+def heads_of(inputs: Inputs, conventions: Mapping[str, str]) -> Iterator[tuple[int, int, Inputs]]:
+    """One head at a time, so that memory does not grow with their number."""
+    batch, heads, _, _ = inputs.scores_shape
+    kv_head = kv_head_of_each(heads, inputs.k.shape[1], conventions).tolist()
+
+    def one(x: Tensor, sample: int, head: int) -> Tensor:
+        return x[sample % x.shape[0], head % x.shape[1]][None, None]
+
+    for b, h in product(range(batch), range(heads)):
+        tensors = {"q": h, "k": kv_head[h], "v": kv_head[h], "mask": h, "bias": h}
+        part = {name: one(x, b, i) for name, i in tensors.items() if (x := getattr(inputs, name)) is not None}
+        for name, index in {"key_lengths": b, "sinks": h}.items():
+            if (x := getattr(inputs, name)) is not None:
+                part[name] = x[index, None]
+        yield b, h, inputs.but(**part)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from attnspec.attention import layouts, values
 from attnspec.attention.arguments import lengths_of, parameter_of, spell, strides_for
 from attnspec.attention.bounds import Expected
-from attnspec.attention.cases import AttentionCase
+from attnspec.attention.cases import CONTEXT, AttentionCase
 from attnspec.attention.explain import explain
 from attnspec.attention.history import unsteadiness
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.oracle import Upstream
 from attnspec.attention.recover import attention_matrices
-from attnspec.attention.rows import assert_rows_within, telling_rows
+from attnspec.attention.rows import CHOSEN_ROWS, assert_rows_within, telling_rows
 from attnspec.attention.signature import read_signature
 from attnspec.attention.strides import placed
 from attnspec.core import precision
@@ -50,7 +50,7 @@ CHOICES = {
     "framework": FRAMEWORKS,
     "pace": PACES,
 }
-MOST_SCORES, FEWEST_ROWS = 100_000, 48  # that the oracle computes for one call
+MOST_SCORES = 100_000  # that the oracle computes for one call
 Slot = tuple[int, str]  # where a result is among the returned tensors, and its layout
 
 
@@ -118,7 +118,7 @@ class Attend(Subject):
         """Hold everything that the call returns to the oracle: in a large call, its telling rows."""
         result = self(inputs)
         batch, heads, queries, keys = inputs.scores_shape
-        affordable = max(FEWEST_ROWS, MOST_SCORES // (batch * heads * keys))
+        affordable = max(CHOSEN_ROWS, MOST_SCORES // (batch * heads * keys))
         rows = None if queries <= affordable else telling_rows(result.output, affordable, inputs.form.seed)
         expected = self.expect(inputs, rows=rows)
         for name in ("output", *inputs.form.returns):
@@ -183,6 +183,10 @@ class Attend(Subject):
         if case.offset is not None and not case.causal:  # the offset belongs to the causal rule
             changes["offset"] = None
         adapted: Case = super().adapt(case.but(**changes) if changes else case)
+        if "max_length" not in self.options.settings:  # it is a multiple of any tile, and past every ladder
+            adapted = adapted.but(
+                **{name: CONTEXT for name in ("queries", "keys") if getattr(case, name) == CONTEXT}
+            )
         return adapted  # type: ignore[return-value]
 
 

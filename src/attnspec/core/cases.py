@@ -143,12 +143,17 @@ class Space:
     draws: int = 10  # random cases on top of those
     work: int = 60_000  # what one case may cost
     spare: tuple[str, ...] = ()  # axes whose values are picked at random, with no promise of coverage
+    deep_only: bool = False  # so costly that only a deep audit runs it, and only once
 
 
 def space(case: type[Case], defaults: Mapping[str, Any], **choices: Any) -> Space:
     """Build a space from keywords: a list is an axis's values, anything else its only value."""
     needs = frozenset(choices.pop("needs", "").split())
-    plan = {name: choices.pop(name) for name in ("pairs", "draws", "work", "spare") if name in choices}
+    plan = {
+        name: choices.pop(name)
+        for name in ("pairs", "draws", "work", "spare", "deep_only")
+        if name in choices
+    }
     for name in choices:
         require_one_of(f"field of {case.__name__}", name, [f.name for f in fields(case)])
     axes = {

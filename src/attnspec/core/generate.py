@@ -7,43 +7,31 @@ from dataclasses import replace
 from itertools import chain, combinations, islice, product
 from typing import Any
 
-import hypothesis
-from hypothesis import HealthCheck, Phase
-from hypothesis import strategies as st
-
 from attnspec.core.cases import Case, Space
 from attnspec.core.pace import affordable
 from attnspec.core.subject import Subject
 
 Choice = tuple[str, Any]
-DEEP_ROUNDS = 10
+QUICK_SHARE = 4  # a quick case may cost this much less, which trims its samples and heads
 MOST_DRAWN = 5
 # A subject's limits can undo a pair each time that it is tried.
 TRIES_PER_PAIR = 2
-SETTINGS = hypothesis.settings(
-    hypothesis.settings.get_profile("default"),  # not the user's own profile, nor the one for CI
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-    verbosity=hypothesis.Verbosity.quiet,
-)
 
 
-def generate(space: Space, subject: Subject, name: str) -> list[Case]:
-    """The cases for one law, cheapest first. They depend on the seed, the law and the limits alone."""
+def generate(space: Space, subject: Subject, name: str, part: int = 0) -> list[Case]:
+    """The cases for one part of a law, cheapest first. They depend on the seed and the limits alone."""
     effort = subject.options.effort
-    rng = random.Random(f"{subject.options.seed} {name}")
-    space = narrowed(space, subject)
+    rng = random.Random(f"{subject.options.seed} {name}{part or ''}")
+    space = narrowed(replace(space, work=space.work // QUICK_SHARE) if effort == "quick" else space, subject)
     if not all(space.axes.values()):
         return []
-    cases: list[Case | None] = []
-    for _ in range(DEEP_ROUNDS if effort == "deep" else 1):
-        cover = every_pair if space.pairs and effort != "quick" else every_value
-        cases += cover(space, subject, rng)
-        if effort != "quick":
-            # Hypothesis favours the simplest values, so evenly spread cases make up the rest.
-            spread = chain.from_iterable(every_value(space, subject, rng) for _ in range(space.draws))
-            cases += drawn(space, subject, rng, min(space.draws, MOST_DRAWN))
-            cases += islice(spread, max(0, space.draws - MOST_DRAWN))
+    cover = every_pair if space.pairs and effort != "quick" else every_value
+    cases = list(cover(space, subject, rng))
+    if effort != "quick":
+        # Hypothesis favours the simplest values, so evenly spread cases make up the rest.
+        spread = chain.from_iterable(every_value(space, subject, rng) for _ in range(space.draws))
+        cases += drawn(space, subject, rng, min(space.draws, MOST_DRAWN))
+        cases += islice(spread, max(0, space.draws - MOST_DRAWN))
     chosen = affordable(list(filter(None, cases)), space, subject)
     return sorted(dict.fromkeys(chosen), key=lambda case: case.work())
 
@@ -115,14 +103,7 @@ def every_pair(space: Space, subject: Subject, rng: random.Random) -> Iterator[C
 def drawn(space: Space, subject: Subject, rng: random.Random, count: int) -> list[Case | None]:
     if not count:
         return []
-    rows: list[dict[str, Any]] = []
+    from attnspec.core.search import draw  # a quick audit that passes never needs Hypothesis
 
-    # Indices stay below 100, where Hypothesis harvests no constants from the modules imported.
-    @hypothesis.seed(rng.getrandbits(64))
-    @hypothesis.settings(SETTINGS, max_examples=count, database=None, phases=[Phase.generate])
-    @hypothesis.given(st.tuples(*(st.sampled_from(values) for values in space.axes.values())))
-    def collect(values: tuple[Any, ...]) -> None:
-        rows.append(dict(zip(space.axes, values, strict=True)))
-
-    collect()
+    rows = draw(space.axes, count, rng.getrandbits(64))
     return [build(row, space, subject, rng) for row in rows]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Body = Callable[[Any, Any], None]
 Cause = str | Callable[[Any, Any, Any], str | None] | None
+DEEP_PARTS = 10
 PACKAGES = ("attnspec.properties", "attnspec.golden")
 
 
@@ -30,6 +31,10 @@ class Law:
     @property
     def kind(self) -> str:
         return self.cases.case.kind
+
+    def parts(self, effort: str) -> range:
+        """A deep run is several independent ones, each with cases of its own."""
+        return range(DEEP_PARTS if effort == "deep" and not self.cases.deep_only else 1)
 
     @property
     def name(self) -> str:

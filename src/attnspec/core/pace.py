@@ -37,10 +37,11 @@ def detect_pace(subject: Subject, unseen: Iterable[Case]) -> None:
             conventions["pace"] = "slow"
     if conventions["pace"] != "fast":
         parts = DEEP_PARTS if effort == "deep" else 1
+        forms, cases = parts * FORMS[effort], parts * SLOW_CASES[effort]
         tried = {
-            "compiled": f"It compiles for each new shape, so each law ran at most {parts * FORMS[effort]} of a few "
-            "shapes, with many values. Left out: other sizes, most tile edges and pairs of options",
-            "slow": f"It is slow, so each law ran at most {parts * SLOW_CASES[effort]} cases, with few heads. "
+            "compiled": f"It compiles for each new shape, so each law ran at most {forms} of a few shapes, "
+            "with many values. Left out: other sizes, most tile edges, shapes of mask and pairs of options",
+            "slow": f"It is slow, so each law ran at most {cases} cases, with few heads. "
             "Left out: many sizes, tile edges, values and pairs of options",
         }[conventions["pace"]]
         subject.notes.append(f"{tried}. --effort deep tries more, and --set pace=fast everything.")

@@ -38,6 +38,7 @@ class Trial:
     calls: list[dict[str, Any]] = field(default_factory=list)
     worst_ratio: float = 0.0  # of error to bound
     sharp: bool | None = None  # whether some bound could tell right from wrong; None if none was used
+    remark: str = ""
 
 
 monitor: ContextVar[Monitor] = ContextVar("monitor", default=Monitor())  # noqa: B039
@@ -53,6 +54,12 @@ def trial(case: Case) -> Iterator[Trial]:
         yield started
     finally:
         current_trial.reset(token)
+
+
+def remark(text: str) -> None:
+    """Say in the report how far a passing law got."""
+    if (running := current_trial.get()) is not None:
+        running.remark = text
 
 
 @contextlib.contextmanager

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from attnspec.core.clauses import clause
 from attnspec.report.model import Report
 from attnspec.report.text import LARGEST_MATRIX, coverage, facts, plain, summary
@@ -46,6 +44,8 @@ def heat_maps(attention: dict[str, Any]) -> list[HeatMap]:
 
 
 def to_html(report: Report) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # most runs write no page
+
     environment = Environment(
         loader=PackageLoader("attnspec.report", "."),
         autoescape=True,

@@ -125,8 +125,10 @@ def merged(checks: list[Check]) -> Check:
     for check in checks:
         for dtype, ratio in check.worst_ratio.items():
             ratios[dtype] = max(ratio, ratios.get(dtype, 0.0))
+    remarks = dict.fromkeys(check.detail for check in checks if check.status == "pass" and check.detail)
     return replace(
         leader,
+        detail="; ".join(remarks) if leader.status == "pass" else leader.detail,
         cases=sum(check.cases for check in checks),
         rejected=sum(check.rejected for check in checks),
         worst_ratio=ratios,

@@ -43,11 +43,11 @@ def summary(report: Report) -> str:
 def coverage(report: Report) -> dict[str, dict[str, str]]:
     """What the subject was held to, and what was left out, as titled tables."""
     sources = {name: f"  ({source})" for name, source in report.pinned_by.items()}
-    exhausted = {clause_id: detail for clause_id, detail in details(report, "pass").items() if detail}
+    remarks = {clause_id: detail for clause_id, detail in details(report, "pass").items() if detail}
     return {
         **expectations(report),
         "Conventions": {name: value + sources.get(name, "") for name, value in report.conventions.items()},
-        "Limits": grouped(report.limits | exhausted),
+        "Limits": grouped(report.limits | remarks),
         "Inconclusive": grouped(details(report, "inconclusive")),
         "Not checked": grouped(details(report, "unsupported")),
     }

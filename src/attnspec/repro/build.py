@@ -6,7 +6,6 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,23 +32,6 @@ from attnspec.siglip.ranks_faults import assert_like_one_process
 from attnspec.siglip.subject import Loss
 
 SECONDS_TO_START = 120.0
-
-
-def with_reproducers(checks: list[Check], laws: list[Law], subject: Subject) -> list[Check]:
-    """The checks in the same order. A leading finding gets a script, or the reason why it has none."""
-    if (target := subject.options.reproduce) is None:
-        return checks
-
-    def completed(check: Check) -> Check:
-        if check.status not in ("fail", "hazard") or check.same_cause_as or not check.counterexample:
-            return check
-        try:
-            return replace(check, reproducer=reproducer(check, laws, subject, target))
-        except (Unwritable, Exception) as error:  # the finding matters more than its script
-            reason = str(error) if isinstance(error, Unwritable) else f"recording raised {error!r}"
-            return replace(check, counterexample=check.counterexample | {"no_reproducer": reason})
-
-    return [completed(check) for check in checks]
 
 
 def reproducer(check: Check, laws: list[Law], subject: Subject, target: str) -> str:

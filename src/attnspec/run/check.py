@@ -13,12 +13,22 @@ from attnspec.core.laws import Law, discover
 from attnspec.core.shrink import shrink
 from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
-from attnspec.report.model import Check
+from attnspec.report.model import Check, merged
 
 
 def check(law: Law, subject: Subject) -> Check:
+    """All the parts of a law, up to the first that finds something."""
+    results: list[Check] = []
+    for part in law.parts(subject.options.effort):
+        results.append(check_part(law, subject, part))
+        if results[-1].status in ("fail", "hazard"):
+            break
+    return merged(results)
+
+
+def check_part(law: Law, subject: Subject, part: int) -> Check:
     try:
-        result = LawRun(law, subject).check()
+        result = LawRun(law, subject).check(part)
     except Undecided as doubt:
         return Check(clause=law.clause, status="inconclusive", detail=str(doubt))
     except DeviceLost:
@@ -47,16 +57,17 @@ class LawRun:
         self.judged = 0
         self.sharp = False
         self.rejections: Counter[str] = Counter()
-        self.out_of_memory = ""
+        self.remark = ""
         self.worst_ratio: dict[str, float] = {}
         self.failures: dict[Case, dict[str, Any]] = {}
 
-    def check(self) -> Check:
+    def check(self, part: int) -> Check:
         space = self.law.cases
         if reason := self.subject.limits.reason_against(space.needs):
             return self.result("unsupported", reason)
-        cases = generate(space, self.subject, self.law.name)
-        for case in cases:
+        if space.deep_only and self.subject.options.effort != "deep":
+            return self.result("unsupported", "only --effort deep runs it")
+        for case in generate(space, self.subject, self.law.name, part):
             if self.fails(case):
                 status = "fail" if clause(self.law.clause).level == "MUST" else "hazard"
                 found = self.result(status, "")  # counted before shrinking adds its own trials
@@ -64,7 +75,7 @@ class LawRun:
                 diagnosis = example.pop("diagnosis", None)
                 return replace(found, detail=example["message"], counterexample=example, diagnosis=diagnosis)
         if self.sharp:
-            return self.result("pass", self.out_of_memory)
+            return self.result("pass", self.remark)
         if self.judged:
             return self.result("inconclusive", "every bound was too loose to tell; try a finer --dtype")
         if self.rejections:
@@ -79,8 +90,8 @@ class LawRun:
                 return False
             except Rejected as rejection:
                 self.rejections[str(rejection)] += 1
-                if isinstance(rejection, OutOfMemory) and not self.out_of_memory:
-                    self.out_of_memory = f"ran out of memory on {case.recipe()}"
+                if isinstance(rejection, OutOfMemory) and not self.remark:
+                    self.remark = f"ran out of memory on {case.recipe()}"
                 return False
             except AssertionError as violation:
                 self.failures[case] = {
@@ -94,6 +105,7 @@ class LawRun:
         self.judged += 1
         if case in self.failures:
             return True
+        self.remark = seen.remark or self.remark
         self.sharp |= seen.sharp is not False
         self.worst_ratio[case.dtype] = max(seen.worst_ratio, self.worst_ratio.get(case.dtype, 0.0))
         return False

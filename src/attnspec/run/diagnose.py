@@ -15,6 +15,7 @@ from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
 from attnspec.report.model import Check, size_of
 
+MOST_WORK = 10**8  # a larger case is left unexplained, since that takes hundreds of calls
 MOST_ASKED = 8  # other failures of a group, when the first names no cause
 
 
@@ -86,6 +87,7 @@ def causes(checks: list[Check], laws: list[Law], subject: Subject) -> Iterator[t
         failure_of(check, by_name[check.counterexample["law"]], subject)
         for check in checks
         if check.counterexample and check.counterexample.get("law") in by_name
+        if check.counterexample["work"] <= MOST_WORK
     ]
     pending.sort(key=lambda f: (f.check.status, not f.check.diagnosis, not f.general, *size_of(f.check)))
     groups: list[Group] = []
@@ -165,7 +167,9 @@ def attempt(case: Case, explanation: Callable[[], str | None]) -> str | None:
 
 def boundary_of(failure: Failure, laws: list[Law], subject: Subject, known: list[Boundary]) -> Boundary:
     # The oracle judges any case. Another law judges only its own, so only those are varied.
-    spaces = [law.cases for law in laws] if failure.general else [failure.law.cases]
+    spaces = (
+        [law.cases for law in laws if not law.cases.deep_only] if failure.general else [failure.law.cases]
+    )
     spaces = [space for space in spaces if space.case is type(failure.case)]
     axes: Axes = {
         name: tuple(dict.fromkeys(value for space in spaces for value in space.axes.get(name, ())))

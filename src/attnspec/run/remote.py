@@ -15,6 +15,8 @@ from attnspec.core.options import Options
 from attnspec.report.model import Check
 
 MOST_FATAL_PROBES = 4
+# Collecting garbage while torch is imported finds none, and takes a tenth of the time.
+START = "import gc; gc.disable(); from attnspec.run.worker import main; main()"
 HUNG = "it did not return within the timeout"
 LAST_WORDS = "attnspec worker: "
 KILLED = "the system killed it, most likely for want of memory"
@@ -53,7 +55,7 @@ class Worker:
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 # -P: a user's own torch.py or random.py must not shadow what the worker imports.
-                [sys.executable, "-P", "-m", "attnspec.run.worker"],
+                [sys.executable, "-P", "-c", START],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -2,9 +2,9 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -71,6 +71,8 @@ def main() -> None:
     options = Options(**start["options"])
     monitor.set(journal := Journal(Path(start["journal"]), options.timeout, start["fatal"]))
     discover()  # before the target can shadow what the laws import
+    gc.freeze()
+    gc.enable()
     with like_a_worker():
         try:
             torch.default_generator.manual_seed(options.seed % 2**63)
@@ -92,8 +94,3 @@ def main() -> None:
             else:
                 checks = diagnose([Check(**c) for c in request["diagnose"]], list(laws.values()), subject)
                 answer([asdict(c) for c in with_reproducers(checks, list(laws.values()), subject)])
-
-
-if __name__ == "__main__":
-    del sys.argv[1:]
-    main()

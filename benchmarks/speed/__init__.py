@@ -1,0 +1,1 @@
+"""Times each kind of subject through the command, the Python API and pytest, and checks the speed targets."""
