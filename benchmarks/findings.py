@@ -99,8 +99,8 @@ def main():
                 print(f"{kind}: {tally}; {counts.count(1)} of {len(names)} are one finding", flush=True)
                 if sizes := [len(script) for each in scripts for script, problem in each if not problem]:
                     print(
-                        f"{kind}: {len(sizes)} of {sum(counts)} reproducers fail on the fault and pass on the "
-                        f"twin; median {median(sizes):,.0f} characters, most {max(sizes):,}"
+                        f"{kind}: {len(sizes)} of {sum(counts)} reproducers fail on the fault and pass on "
+                        f"the twin; median {median(sizes):,.0f} characters, most {max(sizes):,}"
                     )
 
 

@@ -5,7 +5,7 @@ import torch
 from attnspec import assume, law
 from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import HIDING, MASK_ENCODINGS, attention_cases
-from attnspec.attention.hazard_faults import empty_row, overflow
+from attnspec.attention.diagnosis.hazard_faults import empty_row, overflow
 from attnspec.core.errors import OutOfMemory, Rejected, Undecided
 
 EMPTYING = {"mask": "empty_rows", "mask_encoding": ["bool", "number", "infinite"], "values": "shifted"}

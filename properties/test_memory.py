@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from attnspec import assert_within, law
+from attnspec import law
 from attnspec.attention.cases import MASK_ENCODINGS, attention_cases
 from attnspec.attention.strides import LAYOUTS
 from attnspec.core.errors import Violation
@@ -49,11 +49,7 @@ def strided(name, **choices):
     strided("bias", needs="strides bias", bias="normal", bias_axes=["BHLS", "LS", "BLS", "BS"]),
 )
 def test_strides_change_nothing(attend, case):
-    inputs = case.inputs()
-    result, expected = attend(inputs), attend.expect(inputs)
-    assert_within(result.output, expected.output)
-    if case.grad:
-        attend.assert_right_gradients(case, result, expected)
+    attend.assert_wholly_right(case)
 
 
 @law(

@@ -151,3 +151,15 @@ def switches(q, k, v, mask=False, scale=True, training=False):
 )
 def test_an_unusual_but_right_subject_raises_no_false_alarm(subject, clause):
     assert attnspec.assert_conforms(subject, effort="quick")[clause].status == "pass"
+
+
+def test_a_decorated_builtin_has_the_options_of_its_docstring():
+    assert bound(sdpa_kernel(SDPBackend.MATH)(sdpa), effort="quick").signature.roles["causal"] == "is_causal"
+
+
+def test_an_overflow_is_shown_on_scaled_scores_that_fit():
+    def late_scale(q, k, v):
+        return (q @ k.mT * q.size(-1) ** -0.5).softmax(-1) @ v
+
+    found = check_clause(late_scale, "accuracy.overflow", effort="quick")
+    assert found.status == "hazard" and found.counterexample["case"]["width"] > 1

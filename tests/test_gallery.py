@@ -6,7 +6,7 @@ import pkgutil
 import pytest
 
 import gallery
-from attnspec.run.targets import load
+from attnspec.core.targets import load
 from gallery import ROOT, entries
 from gallery.judge import audit_until_failure, worst_finding
 

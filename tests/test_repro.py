@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from attnspec.core.laws import discover
+from attnspec.core.targets import load
 from attnspec.repro import prelude, with_reproducers
 from attnspec.repro.program import Program
 from attnspec.repro.tracer import Tracer
 from attnspec.run.check import check as checked
-from attnspec.run.targets import load
 from gallery import entries
 from gallery.judge import audit_until_failure
 from gallery.reproduce import ending, outcome

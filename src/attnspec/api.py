@@ -9,9 +9,9 @@ from typing import Any
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.options import options_from
+from attnspec.core.targets import parse
 from attnspec.report.model import Report
 from attnspec.run.pool import Pool, Progress
-from attnspec.run.targets import parse
 
 MOST_DEFAULT_JOBS = 4  # each worker pays for its own import of torch
 

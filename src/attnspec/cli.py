@@ -18,8 +18,8 @@ from attnspec.core.errors import AuditError
 from attnspec.core.options import DTYPES, EFFORTS, KINDS, LIKES, parse_settings, require_one_of
 from attnspec.report.files import Outputs
 from attnspec.report.model import EXIT_STATUS, Report
+from attnspec.report.terminal import complain, exit_on_error, show
 from attnspec.report.text import as_string, plain, render, section, table
-from attnspec.terminal import complain, exit_on_error, show
 from attnspec.vectors.cli import app as vectors
 
 app = typer.Typer(

@@ -11,8 +11,8 @@ from attnspec.config import Entry
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import Law, discover
 from attnspec.core.options import options_from
+from attnspec.core.targets import instantiate, load
 from attnspec.report.model import Check, merged
-from attnspec.run.targets import instantiate, load
 
 if TYPE_CHECKING:
     from attnspec.core.subject import Subject

@@ -10,11 +10,7 @@ from attnspec.repro import with_reproducers
 from attnspec.repro.script import loading
 from attnspec.run.inline import like_a_worker
 from gallery import ROOT
-from gallery.judge import audit_until_failure, bound
-
-
-def finding(entry):
-    return next(check for check in audit_until_failure(entry).checks if check.status == entry.expect)
+from gallery.judge import bound
 
 
 def ending(script):

@@ -2,7 +2,7 @@
 
 from attnspec.attention.cases import AttentionCase, attention_cases
 from attnspec.attention.inputs import Inputs
-from attnspec.attention.probe import bind
+from attnspec.attention.probing import bind
 from attnspec.attention.signature import resembles
 from attnspec.attention.subject import Attend
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.oracle import Backward, Forward, Upstream
 from attnspec.core.compare import Bounded
-from attnspec.core.precision import precision_under
+from attnspec.core.precision import EXP_ROUNDOFFS, precision_under
 
-EXP_ROUNDOFFS = 64  # fast exponentials are good to 20 ulps, which is 40 roundoffs, and there is a division
 LARGEST_EXPONENT = 300.0  # past this a bound says nothing, and it must stay finite
 UNRESOLVED_DRIFT = 2.0**-51  # a weight near 1 may drift this far, and float64 still give Δ = 0
 

@@ -11,11 +11,11 @@ from attnspec.attention import layouts, values
 from attnspec.attention.arguments import lengths_of, parameter_of, spell, strides_for
 from attnspec.attention.bounds import Expected
 from attnspec.attention.cases import CONTEXT, AttentionCase
-from attnspec.attention.explain import explain
-from attnspec.attention.history import unsteadiness
+from attnspec.attention.diagnosis.explain import explain
+from attnspec.attention.diagnosis.history import unsteadiness
+from attnspec.attention.diagnosis.recover import attention_matrices
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.oracle import Upstream
-from attnspec.attention.recover import attention_matrices
 from attnspec.attention.rows import CHOSEN_ROWS, assert_rows_within, telling_rows
 from attnspec.attention.signature import read_signature
 from attnspec.attention.strides import placed
@@ -140,15 +140,20 @@ class Attend(Subject):
         for name, gradient in actual.items():
             assert_within(gradient, bounds[name], f"d{name}")
 
-    def assert_agrees(self, case: AttentionCase) -> None:
-        assume(not (case.dropout and case.training))
+    def assert_wholly_right(self, case: AttentionCase) -> None:
+        """Every row of the output, and any gradients that the case asks for."""
         inputs = case.inputs()
-        if not case.wrt:
-            self.assert_right(inputs)
-            return
         result, expected = self(inputs), self.expect(inputs)
         assert_within(result.output, expected.output)
-        self.assert_right_gradients(case, result, expected)
+        if case.wrt:
+            self.assert_right_gradients(case, result, expected)
+
+    def assert_agrees(self, case: AttentionCase) -> None:
+        assume(not (case.dropout and case.training))
+        if case.wrt:
+            self.assert_wholly_right(case)
+        else:
+            self.assert_right(case.inputs())
 
     def explain(self, case: AttentionCase, boundary: Boundary) -> str | None:
         return explain(self, case, boundary)

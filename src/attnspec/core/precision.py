@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+EXP_ROUNDOFFS = 64  # fast exponentials are good to 20 ulps, which is 40 roundoffs, and there is a division
 TF32_ROUNDOFF = 2.0**-10  # ten bits of fraction, and a kernel may truncate to them
 CONVENTIONS = {"float64_arithmetic": ("float64", "float32"), "float32_products": ("float32", "tf32")}
 

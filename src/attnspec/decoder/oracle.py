@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnspec.attention.bounds import EXP_ROUNDOFFS
 from attnspec.core.compare import Bounded, as_float64
-from attnspec.core.precision import precision_of
+from attnspec.core.precision import EXP_ROUNDOFFS, precision_of
 
 
 def row_losses(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> Bounded:

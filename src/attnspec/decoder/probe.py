@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from attnspec.core.errors import AuditError, Misshapen, Rejected
 from attnspec.core.options import Options, require_one_of
 from attnspec.core.signatures import parameters_of
+from attnspec.core.targets import Pretrained
 from attnspec.core.trial import trial
 from attnspec.decoder import pretrained
 from attnspec.decoder.cache import decode_in_parts, find_cache
@@ -21,7 +22,6 @@ from attnspec.decoder.loss import find_loss
 from attnspec.decoder.signature import CONTEXTS, TOKENS, declared
 from attnspec.decoder.subject import Decode
 from attnspec.decoder.weights import enliven
-from attnspec.run.targets import Pretrained
 
 CAP = 1030  # tokens
 MOST_LOGITS = 2**22  # in one row, which lowers the cap for a large vocabulary

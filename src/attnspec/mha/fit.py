@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.attention.faults import FAULTS, ROTARY_FAULTS, Fault
+from attnspec.attention.diagnosis.faults import FAULTS, ROTARY_FAULTS, Fault
 from attnspec.attention.oracle import Forward
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Undecided

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnspec.attention.faults import FAULTS, Fault
-from attnspec.attention.option_faults import OPTION_FAULTS
+from attnspec.attention.diagnosis.faults import FAULTS, Fault
+from attnspec.attention.diagnosis.option_faults import OPTION_FAULTS
 from attnspec.attention.oracle import Forward
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Violation

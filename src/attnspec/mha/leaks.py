@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnspec.attention.numeric_faults import NUMERIC_FAULTS
+from attnspec.attention.diagnosis.numeric_faults import NUMERIC_FAULTS
 from attnspec.core.boundary import Boundary
 from attnspec.core.compare import as_float64
 from attnspec.core.evidence import FEWEST_WITNESSES

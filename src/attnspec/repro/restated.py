@@ -5,7 +5,7 @@ from functools import partial
 from unittest import mock
 
 from attnspec.attention.cases import AttentionCase
-from attnspec.attention.history import LINGERING
+from attnspec.attention.diagnosis.history import LINGERING
 from attnspec.attention.inputs import Inputs
 from attnspec.attention.subject import Attend
 from attnspec.core.cases import Case

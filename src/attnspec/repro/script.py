@@ -10,11 +10,11 @@ from typing import Any
 
 from attnspec.core.errors import AuditError
 from attnspec.core.subject import Subject
+from attnspec.core.targets import Pretrained, import_file, instantiate, load, parse
 from attnspec.report.model import Check
 from attnspec.repro import prelude
 from attnspec.repro.decoders import pretrained_model
 from attnspec.repro.program import Unwritable
-from attnspec.run.targets import Pretrained, import_file, instantiate, load, parse
 
 MODULES = "base64 copy faulthandler importlib lzma multiprocessing os random sys tempfile types"
 TOLD = ("clause", "detail", "diagnosis")

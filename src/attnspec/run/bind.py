@@ -13,8 +13,8 @@ from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
 from attnspec.core.options import KINDS, Options
 from attnspec.core.subject import Subject
+from attnspec.core.targets import instantiate, load
 from attnspec.report.model import Profile
-from attnspec.run.targets import instantiate, load
 
 
 def package_of(kind: str) -> Any:

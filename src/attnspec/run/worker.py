@@ -17,6 +17,7 @@ from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
+from attnspec.core.targets import load
 from attnspec.core.trial import Monitor, monitor
 from attnspec.report.model import Check
 from attnspec.repro import with_reproducers
@@ -25,7 +26,6 @@ from attnspec.run.check import check
 from attnspec.run.diagnose import diagnose
 from attnspec.run.inline import like_a_worker
 from attnspec.run.remote import LAST_WORDS
-from attnspec.run.targets import load
 
 
 class Journal(Monitor):

@@ -7,9 +7,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from attnspec.attention.bounds import EXP_ROUNDOFFS
 from attnspec.core.compare import Bounded
-from attnspec.core.precision import Precision, precision_under
+from attnspec.core.precision import EXP_ROUNDOFFS, Precision, precision_under
 from attnspec.siglip.cases import SCALARS, Batch
 from attnspec.siglip.oracle import Exact, Tower, softplus
 

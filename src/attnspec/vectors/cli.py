@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from attnspec.core.options import DTYPES, names
 from attnspec.report.files import Outputs
+from attnspec.report.terminal import exit_on_error, show
 from attnspec.report.text import render
-from attnspec.terminal import exit_on_error, show
 from attnspec.vectors.selection import FEATURES, KINDS, Selection
 
 app = typer.Typer(help="Test an implementation in any language, through files.", no_args_is_help=True)

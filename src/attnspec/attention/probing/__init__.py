@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from attnspec.attention import conventions, limits
-from attnspec.attention.anchor import find_anchor
 from attnspec.attention.apis import agreed_pins
-from attnspec.attention.masks import detect_masks
-from attnspec.attention.roles import guess_roles
+from attnspec.attention.probing import conventions, limits
+from attnspec.attention.probing.anchor import find_anchor
+from attnspec.attention.probing.masks import detect_masks
+from attnspec.attention.probing.roles import guess_roles
 from attnspec.attention.subject import Attend
 from attnspec.core.modules import evaluating_copy
 from attnspec.core.options import Options

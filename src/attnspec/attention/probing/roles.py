@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from attnspec.attention.anchor import least_misfit, misfit
 from attnspec.attention.cases import AttentionCase
+from attnspec.attention.probing.anchor import least_misfit, misfit
 from attnspec.attention.subject import Attend
 
 # For each role: the change that puts it to use, and the conventions under which that may be read.

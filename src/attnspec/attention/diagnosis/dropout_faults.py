@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from attnspec.attention.cases import AttentionCase
+from attnspec.attention.diagnosis.faults import FAULTS
+from attnspec.attention.diagnosis.option_faults import OPTION_FAULTS
 from attnspec.attention.dropout import RATE_RESOLUTION, assert_rate, disjoint_pairs, kept_weights
-from attnspec.attention.faults import FAULTS
-from attnspec.attention.option_faults import OPTION_FAULTS
 from attnspec.attention.oracle import Forward
 from attnspec.attention.subject import Attend
 from attnspec.core.boundary import Boundary

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from attnspec.attention.anchor import least_misfit, misfit
 from attnspec.attention.cases import AttentionCase
 from attnspec.attention.dropout import kept_weights
-from attnspec.attention.limits import Probes
+from attnspec.attention.probing.anchor import least_misfit, misfit
+from attnspec.attention.probing.limits import Probes
 from attnspec.attention.subject import Attend
 from attnspec.core.errors import Discard, Rejected, Violation
 from attnspec.core.evidence import fails

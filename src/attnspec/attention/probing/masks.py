@@ -2,9 +2,9 @@
 
 import math
 
-from attnspec.attention.anchor import least_misfit
 from attnspec.attention.arguments import NO_PARAMETER
 from attnspec.attention.cases import MASK_AXES, PER_SAMPLE, AttentionCase
+from attnspec.attention.probing.anchor import least_misfit
 from attnspec.attention.subject import Attend
 from attnspec.core.errors import Misshapen, Rejected, Violation
 from attnspec.core.trial import trial

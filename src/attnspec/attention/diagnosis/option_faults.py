@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.attention.faults import Fault
+from attnspec.attention.diagnosis.faults import Fault
 from attnspec.attention.inputs import Inputs, Window
 from attnspec.attention.oracle import Forward
 

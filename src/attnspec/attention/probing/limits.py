@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from attnspec.attention import layouts
-from attnspec.attention.anchor import least_misfit, misfit
 from attnspec.attention.arguments import NO_PARAMETER
 from attnspec.attention.cases import LENGTHS, WIDTHS, AttentionCase
+from attnspec.attention.probing.anchor import least_misfit, misfit
 from attnspec.attention.subject import Attend, Result, Slot
 from attnspec.core.errors import AuditError, Rejected, Violation
 from attnspec.core.options import DTYPES

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from attnspec.attention.faults import Fault, scores, unmasked
+from attnspec.attention.diagnosis.faults import Fault, scores, unmasked
+from attnspec.attention.diagnosis.option_faults import changed, mixed
 from attnspec.attention.inputs import Inputs
-from attnspec.attention.option_faults import changed, mixed
 from attnspec.attention.oracle import Forward
 from attnspec.core.roundings import ROUNDINGS
 

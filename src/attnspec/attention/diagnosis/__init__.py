@@ -1,0 +1,1 @@
+"""Names the cause of a failure: wrong ways to compute attention, fitted on fresh inputs."""
