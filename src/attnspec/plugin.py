@@ -12,7 +12,7 @@ from attnspec.config import TARGET_KEYS, Entry, find_config, with_folders_from
 from attnspec.core.clauses import clause, clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import Law, laws_of
-from attnspec.core.options import require_one_of
+from attnspec.core.options import EFFORTS, require_one_of
 from attnspec.report.model import Finding
 from attnspec.suites import Candidate, Suite
 
@@ -30,6 +30,7 @@ CANDIDATES = pytest.StashKey[dict[tuple[Any, ...], Candidate]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--attnspec", metavar="TARGET", help="run attnspec's laws on TARGET, not on impl/")
+    parser.addoption("--attnspec-effort", choices=EFFORTS, help="the effort of every attnspec law and suite")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -75,6 +76,8 @@ def errors_as(kind: type[Exception]) -> Iterator[None]:
 
 def candidate_of(entry: Entry, config: pytest.Config) -> Candidate:
     """The same one for all the tests that ask the same of a subject, so that it is probed once."""
+    if effort := config.getoption("attnspec_effort"):
+        entry = entry.but({"effort": effort})
     subject = entry.subject if isinstance(entry.subject, str) else id(entry.subject)
     known, candidate = config.stash.setdefault(CANDIDATES, {}), Candidate(entry)
     return known.setdefault((subject, entry.name, entry.root, repr(candidate.options)), candidate)
@@ -140,7 +143,7 @@ class Broken(Exception):
 
 
 class LawItem(pytest.Item):
-    """One law, or all the laws of one clause, on one subject."""
+    """One part of one law, or of all the laws of one clause, on one subject."""
 
     def __init__(self, *, laws: list[Law], part: int, candidate: Candidate, line: int, **node: Any) -> None:
         # Only an id given as text is split at its bracket, as are those that --lf remembers.
@@ -148,9 +151,10 @@ class LawItem(pytest.Item):
         self.laws, self.part, self.candidate, self.line = laws, part, candidate, line
         self.excuse = candidate.options.expected_failures.get(laws[0].clause)
         if self.excuse:
-            # One law of a failing clause may well pass, so only a whole clause can pass unexpectedly.
-            whole = len(laws) == sum(law.clause == laws[0].clause for law in candidate.laws)
-            strictness = {} if whole and candidate.options.effort != "deep" else {"strict": False}
+            # One law or part of a failing clause may well pass, so only the whole can pass unexpectedly.
+            siblings = [law for law in candidate.laws if law.clause == laws[0].clause]
+            whole = len(laws) == sum(len(law.parts(candidate.options.effort)) for law in siblings)
+            strictness = {} if whole else {"strict": False}
             self.add_marker(pytest.mark.xfail(reason=self.excuse, raises=Broken, **strictness))
 
     def runtest(self) -> None:
