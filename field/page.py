@@ -22,7 +22,8 @@ option or an input that the subject does not take, or that a compiled subject's 
 CONVENTIONS = """## Conventions
 
 [Conventions](conventions.md) explains the names. Those in bold were pinned, as by the signature of a known
-API, and the rest were detected."""
+API, and the rest were detected. flex_attention gets its masks from [a wrapper](../field/torch_subjects.py),
+so its causal corner and its window are the wrapper's. It has no backward pass on a CPU."""
 FAULTS = """## Faults
 
 Each links to a script that imports only the library, and that failed when this page was written."""

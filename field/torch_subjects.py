@@ -13,7 +13,8 @@ sdpa_math = sdpa_kernel(SDPBackend.MATH)(torch.nn.functional.scaled_dot_product_
 
 def flex(compiled: bool = False) -> Callable[..., Any]:
     """Options reach flex_attention as they do in a model: through mask_mod and score_mod."""
-    kernel = torch.compile(flex_attention, dynamic=False) if compiled else flex_attention
+    # Without fullgraph, one call that raises leaves every later one uncompiled.
+    kernel = torch.compile(flex_attention, dynamic=False, fullgraph=True) if compiled else flex_attention
 
     def attention(
         q: Tensor,
