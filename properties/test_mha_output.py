@@ -26,6 +26,7 @@ def test_the_gradients_agree_with_the_oracle(module, case):
     formula, case = module.explained(case)
     scene, weights = formula.inputs(case)
     assume(formula.subject.visible(scene).any(-1).all())
+    formula.assert_agrees(case, scene, weights)  # or a wrong forward pass would be blamed on the backward one
     upstream = case.normal("upstream", *formula(case, scene, weights).shape) * formula.subject.real(scene)
     found = formula.gradients(case, scene, weights, upstream)
     for name, expected in formula.expect_gradients(case, scene, weights, upstream).items():

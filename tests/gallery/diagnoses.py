@@ -204,7 +204,7 @@ wrong_axis ; softmax runs over the queries
 BatchNormInTraining ; output of pooled ; training ; {LEAK}
 DocumentsOfTheFirstRow ; first row's documents ; packed.*batch > 1 ; {LEAK}
 DropoutInEval ; random|dropout
-ExpertsOverflow ; output of \S*(expert|mlp|feed|moe) ; ; {LEAK}
+ExpertsOverflow ; output of \S*(expert|mlp|feed|moe) ; ; {LEAK}|rest of the batch
 FaintLeak ; faint|below the rounding noise ; ; {LEAK}
 LeaksInLongInputs ; ; length > 25[67] ; {LEAK}
 NormalisedOverTheBatch ; samples|batch ; batch > 1 ; {LEAK}

@@ -34,8 +34,9 @@ class Boundary:
     def holds(self, case: Case) -> bool:
         return all(condition.holds(case) for condition in self.conditions)
 
-    def needs(self, field: str) -> bool:
-        return any(condition.field == field for condition in self.conditions)
+    @property
+    def fields(self) -> set[str]:
+        return {condition.field for condition in self.conditions}
 
     def around(self, cases: list[Case]) -> "Boundary":
         """What is left of it once these cases are known to have the same fault."""

@@ -72,8 +72,7 @@ def wrong_cache(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
         inputs = model.inputs(fresh)
         if is_poisoned(model, fresh):
             return POISONED
-        future = inputs.places() == fresh.length - 1
-        assert_blind(model, fresh, inputs, future, ~future, "")
+        assert_causal(model, fresh)
         assert_blind(model, fresh, inputs, ~inputs.is_real(), inputs.is_real(), "")
     if all(forgets(fresh.but(padding="")) for fresh in fresh_cases(model, case)):
         return "The cache is ignored: a cached step gives what its token gives alone."
@@ -140,6 +139,13 @@ def wrong_prefix(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
     return "The logits depend on the length of the input, though not on the later tokens themselves."
 
 
+def assert_causal(model: Decode, case: DecoderCase) -> None:
+    inputs = model.inputs(case)
+    for cut in range(max(1, case.length - 3), case.length):  # coarse positions confuse only some neighbours
+        future = inputs.places() >= cut
+        assert_blind(model, case, inputs, future, ~future, "")
+
+
 def is_poisoned(model: Decode, case: DecoderCase) -> bool:
     inputs = model.inputs(case)
     return bool(model.logits(case, inputs)[inputs.is_real()].isnan().any())
@@ -171,6 +177,8 @@ def wrong_padding(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
     left, right = (fresh_cases(model, case.but(padding=side)) for side in ("left", "right"))
     if all(map(hides_nothing, left)):
         return "The padding mask hides nothing."
+    for fresh in left:  # a leak from the future moves the real tokens too
+        assert_causal(model, fresh)
     if all(map(is_as_alone, right)) and not any(map(is_as_alone, left)):
         return (
             "Padding is hidden, but on the left it still moves the real tokens, as when positions count it."

@@ -53,16 +53,23 @@ class Group:
     def status(self) -> str:
         return self.failures[0].check.status
 
-    def accounts_for(self, other: "Group") -> bool:
-        if not self.is_named or self.status != other.status:
+    def accounts_for(self, earlier: "Group") -> bool:
+        leader, other = self.failures[0], earlier.failures[0]
+        if self.status != earlier.status:
             return False
-        if other.is_named:
-            return other.cause == self.cause
-        return self.failures[0].general and shares_cause(other.failures[0], self.failures[0], self.boundary)
+        if self.is_named and earlier.is_named:
+            return self.cause == earlier.cause
+        if self.is_named and leader.general:
+            return shares_cause(other, leader, self.boundary)
+        # The same trigger, which this group's law feels as soon or sooner.
+        alike = self.boundary.fields == earlier.boundary.fields != set()
+        return alike and self.status == "fail" and self.boundary.holds(other.case)
 
-    def joined(self, other: "Group") -> "Group":
-        boundary = self.boundary.around([failure.case for failure in other.failures if failure.general])
-        return Group([*self.failures, *other.failures], self.cause, boundary)
+    def joined(self, earlier: "Group") -> "Group":
+        first, second = (self, earlier) if self.is_named and not earlier.is_named else (earlier, self)
+        failures = [*first.failures, *second.failures]
+        wider = self.boundary if self.boundary.holds(earlier.failures[0].case) else earlier.boundary
+        return Group(failures, first.cause, wider.around([f.case for f in failures if f.general]))
 
     def checks(self, subject: Subject, alone: bool) -> list[Check]:
         leader, *others = self.failures
@@ -96,7 +103,7 @@ def causes(checks: list[Check], laws: list[Law], subject: Subject) -> Iterator[t
         pending = [failure for failure in pending if failure not in group.failures]
         for earlier in [earlier for earlier in groups if group.accounts_for(earlier)]:
             groups.remove(earlier)
-            group = earlier.joined(group) if earlier.is_named else group.joined(earlier)
+            group = group.joined(earlier)
         groups.append(group)
     for group in groups:
         yield group.boundary, group.checks(subject, alone=sum(g.status == group.status for g in groups) == 1)

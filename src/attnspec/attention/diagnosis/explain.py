@@ -47,7 +47,7 @@ RETURNED = {"lse": ("log-sum-exp", LSE_FAULTS, "is not"), "weights": ("weights",
 def explain(
     attend: "Attend", case: AttentionCase, boundary: Boundary, inputs_of: InputsOf = AttentionCase.inputs
 ) -> str | None:
-    if boundary.needs("strides"):
+    if "strides" in boundary.fields:
         return None  # what it reads by mistake is our filler, which can mimic a named fault
     fresh = (witness(attend, fresh, inputs_of) for fresh in fresh_cases(attend, case, boundary))
     witnesses = list(islice((w for w in fresh if w and w.wrong), FEWEST_WITNESSES + 1))
@@ -77,7 +77,7 @@ def explain_output(
     faults: Iterable[Fault] = chain(FAULTS, OPTION_FAULTS, scale_faults(witnesses[0]), NUMERIC_FAULTS)
     if case.sinks or case.offset is not None:  # the smallest case has these only if the fault needs them
         faults = chain((f for f in OPTION_FAULTS if f.name in ("sinks_ignored", "top_left")), faults)
-    of_bias = [fault for fault in OPTION_FAULTS if fault.name == "bias"] if boundary.needs("bias") else []
+    of_bias = [fault for fault in OPTION_FAULTS if fault.name == "bias"] if "bias" in boundary.fields else []
     all_zero = not any(w.results["output"][0].any() for w in witnesses)  # whatever hides every key would fit
     if not fails(attend.assert_agrees, tamed(case)):  # among extreme scores, a fault of range mimics others
         faults = (*of_bias, *NUMERIC_FAULTS)
