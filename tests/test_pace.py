@@ -10,7 +10,7 @@ from attnspec.core.laws import discover
 from attnspec.impl.attention import attention
 from gallery import ROOT, entries
 from gallery.judge import bound
-from support import run_cli
+from support import check_clause, run_cli
 
 
 def test_a_compiled_subject_gets_few_shapes_with_many_values():
@@ -38,6 +38,17 @@ def test_a_compiled_function_never_falls_back_to_eager():
     limit = torch._dynamo.config.recompile_limit
     attnspec.assert_conforms(compiled, effort="quick", dtypes="float32", settings={"pace": "compiled"})
     assert graphs.frame_count > limit == torch._dynamo.config.recompile_limit
+
+
+def test_a_refusal_does_not_leave_a_compiled_function_uncompiled():
+    def picky(q, k, v):
+        for x in (q, k, v):
+            if x.dtype == torch.float64:
+                raise TypeError("no float64")
+        return attention(q, k, v) + torch.compiler.is_compiling()
+
+    compiled = torch.compile(picky, backend="eager")
+    assert check_clause(compiled, "attention.output", settings={"pace": "compiled"}).status == "fail"
 
 
 @pytest.mark.parametrize(

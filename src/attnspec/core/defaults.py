@@ -1,13 +1,10 @@
 """torch's global defaults. The subject keeps those that it sets, and the audit keeps its own."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-
-MOST_COMPILED = 10_000
 
 
 @dataclass(frozen=True)
@@ -43,16 +40,6 @@ def their_defaults() -> Iterator[None]:
         torch.set_grad_enabled(grad)
         if torch.get_num_threads() != 1:
             torch.set_num_threads(1)
-
-
-def compiling_every_call() -> contextlib.AbstractContextManager[None]:
-    """After a few forms of call `torch.compile` runs the rest eagerly, which would audit other code."""
-    if (config := sys.modules.get("torch._dynamo.config")) is None:
-        return contextlib.nullcontext()
-    patch: contextlib.AbstractContextManager[None] = config.patch(
-        recompile_limit=MOST_COMPILED, accumulated_recompile_limit=MOST_COMPILED
-    )
-    return patch
 
 
 @contextlib.contextmanager

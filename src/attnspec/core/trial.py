@@ -10,7 +10,8 @@ import torch
 
 from attnspec.core import device
 from attnspec.core.cases import Case
-from attnspec.core.defaults import compiling_every_call, their_defaults
+from attnspec.core.compiling import compiling_every_call
+from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import DeviceLost, OutOfMemory, Rejected, Violation
 
 LARGEST_SHOWN = 64  # elements of one tensor

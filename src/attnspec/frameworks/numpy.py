@@ -30,4 +30,6 @@ def bridged(function: Callable[..., Any], tell: Callable[[str], object] = print)
 
 
 def to_array(x: Any) -> Any:
+    if getattr(x, "dtype", None) is torch.bfloat16:
+        raise TypeError("NumPy has no bfloat16")
     return x.detach().numpy() if isinstance(x, torch.Tensor) else x

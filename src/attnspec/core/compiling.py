@@ -1,0 +1,22 @@
+"""Keeps `torch.compile` from giving up: the audit would then judge the uncompiled code."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+MOST_COMPILED = 10_000  # forms of call; by default it runs all past the eighth eagerly
+
+
+@contextlib.contextmanager
+def compiling_every_call() -> Iterator[None]:
+    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+        yield
+        return
+    traced = dynamo.utils.counters["frames"]["total"]
+    try:
+        with dynamo.config.patch(recompile_limit=MOST_COMPILED, accumulated_recompile_limit=MOST_COMPILED):
+            yield
+    except Exception:
+        if dynamo.utils.counters["frames"]["total"] != traced:
+            dynamo.reset()  # code that raised while it was traced may be skipped ever after
+        raise
