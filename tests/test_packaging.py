@@ -64,7 +64,8 @@ def run_installed(site, tmp_path):
     def run(*command):
         environment = os.environ | {"PYTHONPATH": str(site)}
         ran = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
-        assert (note := tmp_path / "loaded.txt").exists(), ran.stdout + ran.stderr
+        note = tmp_path / "loaded.txt"
+        assert note.exists(), ran.stdout + ran.stderr
         loaded = [Path(line) for line in note.read_text().splitlines()]
         assert loaded and all(path.is_relative_to(site) for path in loaded)
         return ran

@@ -1,17 +1,29 @@
 """The plugin in a user's own folder."""
 
+import contextlib
+import re
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
 
 from attnspec.config import Entry
 from attnspec.core.errors import AuditError
+from attnspec.core.laws import DEEP_PARTS
 from attnspec.run.bind import bind
 from attnspec.suites import Candidate
 
+UNSCALED = "def attention(q, k, v):\n    return (q @ k.mT).softmax(-1) @ v"
+
+
+def collected(pytester, *arguments):
+    ran = pytester.runpytest_subprocess("--collect-only", "-q", *arguments)
+    return [line for line in ran.outlines if "::" in line]
+
 
 def test_the_laws_run_on_the_target_and_fail_on_its_fault(pytester):
-    pytester.makepyfile(mine="def attention(q, k, v):\n    return (q @ k.mT).softmax(-1) @ v")
+    pytester.makepyfile(mine=UNSCALED)
     ran = pytester.runpytest_subprocess(
         "--attnspec", "mine.py:attention", "-k", "attention.output or key_order"
     )
@@ -59,8 +71,7 @@ def test_a_suite_works_with_xdist_junit_and_last_failed(pytester):
     ran.assert_outcomes(failed=1, xfailed=1, xpassed=1, passed=1, skipped=1)
     (failed,) = ElementTree.parse(pytester.path / "out.xml").findall(".//testcase[failure]")
     assert failed.get("name") == "test_mine[attention.output]" and "keys=2" in failed[0].text
-    again = pytester.runpytest_subprocess("--lf", "--collect-only", "-q")
-    assert [line for line in again.outlines if "::" in line] == ["test_mine.py::test_mine[attention.output]"]
+    assert collected(pytester, "--lf") == ["test_mine.py::test_mine[attention.output]"]
 
 
 def test_a_subject_is_probed_once_even_if_that_fails(monkeypatch, tmp_path):
@@ -69,5 +80,57 @@ def test_a_subject_is_probed_once_even_if_that_fails(monkeypatch, tmp_path):
     candidate = Candidate(Entry(lambda q, k, v: 1 / 0, "broken", tmp_path))
     for law in candidate.laws[:2]:
         with pytest.raises(AuditError, match="ZeroDivisionError"):
-            candidate.check([law])
+            candidate.check([law], part=0)
     assert len(probes) == 1
+
+
+def test_a_deep_suite_has_a_test_for_each_part(pytester):
+    pytester.makepyfile(test_mine=SUITE.format(options=""))
+    names = collected(pytester, "--attnspec-effort=deep", "-k", "attention.output")
+    parts = ["", *(f"-part{part}" for part in range(1, DEEP_PARTS))]
+    assert names == [f"test_mine.py::test_mine[attention.output{part}]" for part in parts]
+
+
+def test_a_law_that_only_a_deep_run_affords_is_one_test(pytester):
+    pytester.makepyfile(mine=UNSCALED)
+    names = collected(pytester, "--attnspec=mine.py:attention", "--attnspec-effort=deep")
+    assert sum("test_a_whole_context_attends_to_itself" in name for name in names) == 1
+    assert len(set(names)) == len(names)
+
+
+def test_a_part_of_an_expected_failure_may_pass_under_strict_xfail(pytester):
+    expected = {"attention.output": "no scale", "attention.key_order": "stale"}
+    pytester.makepyfile(test_mine=SUITE.format(options=f"expected_failures={expected}"))
+    selection = "part3 and (attention.output or attention.key_order or attention.causality)"
+    ran = pytester.runpytest_subprocess("-o", "strict_xfail=true", "--attnspec-effort=deep", "-k", selection)
+    ran.assert_outcomes(xfailed=1, xpassed=1, skipped=1)
+    whole = pytester.runpytest_subprocess("-o", "strict_xfail=true", "-k", "attention.key_order")
+    whole.assert_outcomes(failed=1)
+    whole.stdout.fnmatch_lines(["*XPASS(strict)* stale"])
+
+
+@contextlib.contextmanager
+def loopback_worker(folder):
+    """Starts execnet's socket server on a free port, and gives the option that sends tests to it."""
+    command = [sys.executable, "-u", "-m", "execnet.script.socketserver", "127.0.0.1:0"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            port = re.search(r"'127.0.0.1', (\d+)", server.stdout.readline())[1]
+            yield f"--tx=socket=127.0.0.1:{port}//chdir={folder}"
+        finally:
+            server.kill()
+
+
+def test_a_deep_run_spreads_over_remote_workers(pytester, tmp_path_factory):
+    homes = [tmp_path_factory.mktemp("machine") for _ in range(2)]
+    for folder in (pytester.path, *homes):
+        (folder / "mine.py").write_text(UNSCALED)
+    options = ["--attnspec=mine.py:attention", "--attnspec-effort=deep"]
+    selection = "(attention.key_order and not part9) or (attention.output and part9)"
+    with loopback_worker(homes[0]) as first, loopback_worker(homes[1]) as second:
+        ran = pytester.runpytest_subprocess(*options, "-k", selection, "-v", "--dist=load", first, second)
+    ran.assert_outcomes(passed=DEEP_PARTS - 1, failed=1)
+    assert set(re.findall(r"\[(gw\d)\].* PASSED", ran.stdout.str())) == {"gw0", "gw1"}
+    ran.stdout.fnmatch_lines(["*attention.output*weighted mean*", "*keys=2*"])
+    (failed,) = collected(pytester, *options, "--lf")
+    assert "[attention.output-" in failed and failed.endswith("-part9]")
