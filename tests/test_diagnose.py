@@ -26,6 +26,7 @@ def diagnosed(kind, name, *clauses, effort="quick"):
     [
         ("mha", "rootless", "output", "divided by the head width, not by its square root"),
         ("attention", "sees_one_ahead", "causal_edge", "query i also sees key i+1"),
+        ("attention", "blind_to_itself", "output", "only the first query sees its own key"),
         ("attention", "groups_in_a_cycle", "grouping", "shared as 0,1,0,1"),
         ("siglip", "mean_over_pairs", "loss", "divided by n²"),
         ("attention", "tail_tile_dropped", "tiles", "keys > 64; keys not a multiple of 64"),

@@ -53,6 +53,13 @@ def edge(diagonal: int) -> Callable[[Inputs], dict[str, Any]]:
     return lambda inputs: {"offset": (inputs.offset or 0) + diagonal}
 
 
+def strictly_past(i: Inputs) -> dict[str, Any]:
+    """The first query keeps its key, which is how people avoid an empty row."""
+    last = (torch.arange(i.q.shape[2])[:, None] + (i.offset or 0) - 1).clamp(min=0)
+    seen = (torch.arange(i.k.shape[2]) <= last)[None, None]
+    return {"mask": seen if i.mask is None else i.mask & seen} if i.causal else {}
+
+
 def cycled(kv: Tensor, heads: int) -> Tensor:
     return kv.repeat(1, heads // kv.shape[1], 1, 1)
 
@@ -139,6 +146,11 @@ FAULTS = (
     Fault("padding_ignored", "The padding is not applied.", lambda _: {"padding": None}),
     Fault("edge_too_late", "The edge is off by one: query i also sees key i+1.", edge(1)),
     Fault("edge_too_early", "The edge is off by one: no query sees its own key.", edge(-1)),
+    Fault(
+        "edge_too_early_but_first",
+        "The edge is off by one: only the first query sees its own key.",
+        strictly_past,
+    ),
     Fault(
         "bias_scaled",
         "The bias is added before the scale, which shrinks it too.",

@@ -20,13 +20,25 @@ def detect_always_causal(attend: Attend, anchor: AttentionCase) -> AttentionCase
     if "causal" not in attend.signature.roles and "causality" not in conventions.pinned_by:
         level = attend.adapt(anchor.but(queries=None))
         case = level if attend.refusal(level) is None else anchor
-        if misfit(attend, case) > 0 and least_misfit(attend, case) == 0:
+        if misfit(attend, case) > 0 and (least_misfit(attend, case) == 0 or looks_back(attend, case)):
             conventions["causality"] = "always"
     if conventions["causality"] == "always":
         attend.limits.always |= {"causal": True}
     if attend.limits.always.get("causal"):
         attend.limits.refuse("non_causal", because="it is always causal")
     return attend.adapt(anchor)
+
+
+def looks_back(attend: Attend, case: AttentionCase) -> bool:
+    """Whether the last query reads the later keys and the first does not, wherever the edge lies."""
+    try:
+        with trial(case):
+            inputs = case.inputs()
+            later = torch.arange(case.keys)[:, None] >= case.keys // 2
+            changed = attend(inputs).output != attend(inputs.but(v=inputs.v + later)).output
+    except (Rejected, Violation):
+        return False
+    return bool(changed[:, :, -1].all() and not changed[:, :, 0].any())
 
 
 def detect(attend: Attend, anchor: AttentionCase, probes: Probes) -> None:
