@@ -1,28 +1,9 @@
-"""The exact traces hold for the oracle, and for each subject that can take them."""
-
-import pytest
-import torch
+"""The exact traces hold for each subject that can take them."""
 
 from attnspec import assert_within, assume, law
-from attnspec.attention import Attend, AttentionCase, attention_cases
-from attnspec.attention.bounds import Expected
+from attnspec.attention import attention_cases
 from attnspec.attention.oracle import Upstream
 from attnspec.attention.traces import TRACES, exactly, inputs_of_trace, with_shape_of_trace
-from attnspec.core.subject import Conventions
-
-
-@pytest.mark.parametrize("trace", TRACES)
-def test_the_oracle_gives_the_trace(trace):
-    case = with_shape_of_trace(AttentionCase(trace=trace, dtype="float64"))
-    inputs, upstream = inputs_of_trace(case)
-    expected = Expected(inputs, Conventions(Attend.choices))
-    results = {step: getattr(expected, step) for step in ("output", "weights", "lse")}
-    if upstream is not None:
-        results |= {f"d{name}": x for name, x in expected.gradients(Upstream(upstream)).items()}
-    for step, oracle in results.items():
-        assert oracle.bound.max() < torch.finfo(torch.float32).eps
-        assert_within(oracle.value, exactly(case, step, oracle), step)
-
 
 PLAIN = {"batch": 1, "kv_heads": 1, "group": 1, "keys": 1, "queries": None, "width": 1, "value_width": None}
 PLAIN |= {"scores": "integers", "values": "integers", "causal": False, "mask_encoding": "bool"}

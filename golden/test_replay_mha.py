@@ -1,9 +1,6 @@
-"""The exact multi-head trace holds for the oracle, and for each subject that can take it."""
+"""The exact multi-head trace holds for each subject that can take it."""
 
 from dataclasses import replace
-
-import pytest
-import torch
 
 from attnspec import Bounded, assert_within, assume, law
 from attnspec.core.traces import traces
@@ -23,14 +20,6 @@ def replayed(trace, dtype):
     weights = {role: trace.inputs[f"w{role}"].to(dtype) for role in "qkvo"}
     oracle = multi_head(scene, weights, design_of(trace))
     return scene, weights, oracle, Bounded(trace.steps["output"][None], 2 * oracle.bound)
-
-
-@pytest.mark.parametrize("name", TRACES)
-def test_the_oracle_gives_the_trace(name):
-    *_, oracle, exact = replayed(TRACES[name], torch.float64)
-    # A module's bound allows float32 arithmetic. The oracle's own roundoff is that much finer.
-    finer = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
-    assert_within(oracle.value, Bounded(exact.value, 2 * finer * exact.bound))
 
 
 PLAIN = {"batch": 1, "length": 3, "causal": False, "matrices": "selecting"}

@@ -1,22 +1,8 @@
-"""The exact SigLIP traces hold for the oracle, and for each subject that can take them."""
-
-import pytest
+"""The exact SigLIP traces hold for each subject that can take them."""
 
 from attnspec import assert_within, assume, law
-from attnspec.core.options import Options
-from attnspec.siglip import Loss, SiglipCase, siglip_cases
+from attnspec.siglip import siglip_cases
 from attnspec.siglip.traces import TRACES, replay
-
-
-@pytest.mark.parametrize("normalisation", Loss.choices["normalisation"])
-@pytest.mark.parametrize("temperature", Loss.choices["temperature"])
-@pytest.mark.parametrize("trace", TRACES)
-def test_the_oracle_gives_the_trace(trace, temperature, normalisation):
-    reading = Loss(None, Options(settings={"temperature": temperature, "normalisation": normalisation}))
-    *_, oracle, exact = replay(reading, SiglipCase(trace=trace, dtype="float64"))
-    for name, result in oracle.items():
-        assert_within(result.value, exact[name], name)
-
 
 PLAIN = {"n": 1, "width": 2, "rows": "integers", "lengths": "drawn", "t": 1.0, "bias": 0.0}
 

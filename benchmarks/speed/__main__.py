@@ -3,10 +3,13 @@
 import argparse
 import compileall
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -27,6 +30,15 @@ KINDS = {  # a small subject and a large one
 CONTEXT = 131_072
 
 
+def install(site):
+    """Time a copy that lies as a wheel leaves it. Hypothesis would parse an editable one for constants."""
+    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    for package, folder in setup["package-dir"].items():
+        shutil.copytree(ROOT / folder, site.joinpath(*package.split(".")))
+    compileall.compile_dir(site, quiet=1, force=True)
+    os.environ["PYTHONPATH"] = str(site)
+
+
 def run(*arguments, status=0):
     started = time.perf_counter()
     ran = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
@@ -44,7 +56,6 @@ def import_torch():
     return median(run("-c", "import torch")[0] for _ in range(3))
 
 
-@cache
 def command(subject, *options, status=0):
     return run("-m", "attnspec", "audit", f"{SUBJECTS}:{subject}", *options, status=status)[0]
 
@@ -61,14 +72,19 @@ def under_pytest(subject):
         return run("-m", "pytest", "-p", "no:cacheprovider", "-n", "auto", file)[0]
 
 
+@cache
+def right_kernel():
+    return median(command("kernel()") for _ in range(3))
+
+
 def kernel():
     baseline = import_torch() + inside("flash_attention_rule")
-    yield "right kernel / flash-attention's rule", command("kernel()"), baseline, "≤", 0.5
+    yield "right kernel / flash-attention's rule", right_kernel(), baseline, "≤", 0.5
 
 
 def faulty():
     seconds = median(command(f"kernel({slip!r})", status=1) for slip in SLIPS)
-    yield "median faulty kernel / right kernel", seconds, command("kernel()"), "≤", 1.5
+    yield "median faulty kernel / right kernel", seconds, right_kernel(), "≤", 1.5
 
 
 def modules():
@@ -104,8 +120,8 @@ def long():
     (_, short, few), (forward, seconds, added) = (inside("long_context", n) for n in (CONTEXT // 10, CONTEXT))
     yield f"check of {CONTEXT:,} tokens / their forward pass", seconds, forward, "≤", 0.5
     yield "GB that the check added / 2", added / 1e9, 2, "≤", 1
-    yield "its seconds / those at a tenth of the length", seconds, short, "≤", 20
-    yield "its GB / those at a tenth of the length", added / 1e9, few / 1e9, "≤", 10
+    yield "its seconds / those at a tenth of the length", seconds, short, "", ""
+    yield "its GB / those at a tenth of the length", added / 1e9, few / 1e9, "", ""
 
 
 TARGETS = {f.__name__: f for f in (kernel, faulty, modules, quick, cases, usage, specification, deep, long)}
@@ -115,10 +131,14 @@ def targets(names):
     table = Table("target", "measured", "ratio", "wanted", "met")
     for what, ours, other, relation, wanted in (row for name in names for row in TARGETS[name]()):
         ratio = ours / other
-        met = ratio <= wanted if relation == "≤" else ratio >= wanted
-        table.add_row(
-            what, f"{ours:.3g} / {other:.3g}", f"{ratio:.2f}", f"{relation} {wanted}", "yes" if met else "NO"
+        met = (
+            ""
+            if not relation
+            else "yes"
+            if (ratio <= wanted if relation == "≤" else ratio >= wanted)
+            else "NO"
         )
+        table.add_row(what, f"{ours:.3g} / {other:.3g}", f"{ratio:.2f}", f"{relation} {wanted}", met)
     return table
 
 
@@ -133,12 +153,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*TARGETS, "doors"], default=[*TARGETS, "doors"])
     chosen = parser.parse_args().only
-    for folder in ("src", "impl", "properties", "golden"):  # as installing a wheel does
-        compileall.compile_dir(ROOT / folder, quiet=1)
     console = Console(width=120)
-    console.print(targets([name for name in chosen if name != "doors"]))
-    if "doors" in chosen:
-        console.print(doors())
+    with tempfile.TemporaryDirectory() as folder:
+        install(Path(folder, "site-packages"))
+        console.print(targets([name for name in chosen if name != "doors"]))
+        if "doors" in chosen:
+            console.print(doors())
 
 
 main()

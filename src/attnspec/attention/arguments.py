@@ -84,6 +84,10 @@ def lengths_of(inputs: Inputs) -> tuple[Tensor, Tensor]:
     )
 
 
+def longest(lengths: Tensor | None, x: Tensor) -> int:
+    return x.shape[2] if lengths is None else int(lengths.max())
+
+
 def starts(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
 
@@ -120,7 +124,6 @@ def window(inputs: Inputs, signature: Signature, conventions: Conventions) -> di
 def implied(inputs: Inputs, signature: Signature) -> dict[str, Any]:
     """What a subject is told if it asks: facts about the shapes, and that an option is off."""
     heads, kv_heads, width = inputs.q.shape[1], inputs.k.shape[1], inputs.q.shape[3]
-    query_lengths, key_lengths = lengths_of(inputs)
     form = inputs.form
     facts: dict[str, Any] = {
         "causal": False,
@@ -131,8 +134,8 @@ def implied(inputs: Inputs, signature: Signature) -> dict[str, Any]:
         "heads": heads,
         "kv_heads": kv_heads,
         "width": width,
-        "longest_query": int(query_lengths.max()),
-        "longest_key": int(key_lengths.max()),
+        "longest_query": longest(inputs.query_lengths, inputs.q),
+        "longest_key": longest(inputs.key_lengths, inputs.k),
         "weights": "weights" in form.returns,
         "lse": "lse" in form.returns,
         "scale": inputs.effective_scale,

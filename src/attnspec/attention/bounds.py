@@ -1,5 +1,6 @@
 """The error that a right implementation may make in each element, as derived in `spec/accuracy.md`."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -74,38 +75,45 @@ class Expected:
         return error.masked_fill_(f.hidden, 0.0)
 
     @cached_property
-    def sink_envelope(self) -> Tensor:
-        """The logarithm of the sink's weight, raised by its own score error."""
+    def log_envelope(self) -> Tensor:
+        """The logarithm of each weight, raised by its own score error. A sink is one more, after the keys."""
         f = self.exact
-        log_weight = f.sink - f.lse
-        raised = log_weight + 2 * self.precision.u * (f.sink.abs() - log_weight)
-        return raised if self.inputs.sinks is not None else log_weight
+        keys = f.log_weights + self.score_error
+        if self.inputs.sinks is None:
+            return keys
+        sink = f.sink - f.lse
+        return torch.cat([keys, sink + 2 * self.precision.u * (f.sink.abs() - sink)], -1)
 
     @cached_property
-    def normaliser_error(self) -> Tensor:
-        """log Z⁺: how far the score errors can move the log-sum-exp."""
-        keys = (self.exact.log_weights + self.score_error).logsumexp(-1, keepdim=True)
-        return torch.logaddexp(keys, self.sink_envelope).clamp(min=0)
-
-    def raised(self, log_weight: Tensor) -> Tensor:
-        return (log_weight + self.normaliser_error).clamp(max=LARGEST_EXPONENT).exp()
+    def ceilings(self) -> Tensor:
+        """p·Z·exp(E): how high the score errors can raise each weight, and the sink's."""
+        envelope = self.log_envelope.clamp(max=LARGEST_EXPONENT).exp_()
+        return envelope.mul_(envelope.sum(-1, keepdim=True).clamp_(min=1)).clamp_(
+            max=math.exp(LARGEST_EXPONENT)
+        )
 
     @cached_property
     def weight_drift(self) -> Tensor:
         """Δ: how far the score errors can move each weight."""
-        return (self.raised(self.exact.log_weights + self.score_error) - self.exact.weights).clamp_(min=0)
+        weights = self.exact.weights
+        return (self.ceilings[..., : weights.shape[-1]] - weights).clamp_(min=0)
 
     @cached_property
-    def sink_drift(self) -> Tensor:
-        return (self.raised(self.sink_envelope) - self.exact.sink_weight).clamp(min=0)
+    def sink_drift(self) -> Tensor | float:
+        if self.inputs.sinks is None:
+            return 0.0
+        return (self.ceilings[..., -1:] - self.exact.sink_weight).clamp(min=0)
 
-    def relative_error(self, lse_error: Tensor | None = None) -> Tensor:
-        """κ: the roundings after the scores, which no normalisation cancels."""
+    def relative_error_given(self, lse_error: Tensor) -> Tensor:
         f, p = self.exact, self.precision
         roundings = 5 if f.survival is None else 7
-        summed = (3 * f.k.shape[2] + EXP_ROUNDOFFS) * p.u_sum
-        lse_error = self.lse_rounding if lse_error is None else lse_error
-        return ((roundings + f.log_total) * p.u + summed + lse_error).clamp(max=LARGEST_EXPONENT).expm1()
+        fixed = roundings * p.u + (3 * f.k.shape[2] + EXP_ROUNDOFFS) * p.u_sum
+        return (lse_error.add(f.log_total, alpha=p.u) + fixed).clamp_(max=LARGEST_EXPONENT).expm1_()
+
+    @cached_property
+    def relative_error(self) -> Tensor:
+        """κ: the roundings after the scores, which no normalisation cancels."""
+        return self.relative_error_given(self.lse_rounding)
 
     @cached_property
     def lse_rounding(self) -> Tensor:
@@ -113,7 +121,7 @@ class Expected:
 
     def weight_error(self, drift: Tensor) -> Tensor:
         f = self.exact
-        error = torch.addcmul(drift, self.relative_error(), f.weights + drift)
+        error = torch.addcmul(drift, self.relative_error, f.weights + drift)
         return error.add_(f.visible, alpha=2 * self.precision.tiny)
 
     @cached_property
@@ -142,7 +150,7 @@ class Expected:
         f = self.exact
         underflow = 2 * self.precision.tiny * f.k.shape[2]
         spread = -self.precision.u * (f.weights * f.shifted).nansum(-1, keepdim=True)
-        bound = (self.relative_error() + spread + self.sink_drift + underflow) * f.v[:, :, :1].abs()
+        bound = (self.relative_error + spread + self.sink_drift + underflow) * f.v[:, :, :1].abs()
         return self.bounded(f.output, bound + self.floor(f.k.shape[2]), f.has_keys)
 
     @cached_property
@@ -153,7 +161,8 @@ class Expected:
     def lse(self) -> Bounded:
         f = self.exact
         rounded = 2 * self.precision.u * (f.lse.abs() + f.peak.abs() + f.log_total)
-        return self.bounded(f.lse, self.normaliser_error + self.relative_error() + rounded, f.has_keys)
+        moved = self.log_envelope.logsumexp(-1, keepdim=True).clamp(min=0)  # by the score errors
+        return self.bounded(f.lse, moved + self.relative_error + rounded, f.has_keys)
 
     def gradients(self, upstream: Upstream) -> dict[str, Bounded]:
         f, b, p, inputs = self.exact, Backward(self.exact, upstream), self.precision, self.inputs
@@ -169,7 +178,7 @@ class Expected:
             terms = terms + upstream.weights.abs()
         size = b.d_weights.abs()
         d_weights_error = (3 * p.u + f.v.shape[-1] * p.u_sum) * terms
-        mean_error = weight_error * size + envelope * (d_weights_error + self.relative_error() * terms)
+        mean_error = weight_error * size + envelope * (d_weights_error + self.relative_error * terms)
         mean_error = mean_error.sum(-1, keepdim=True)
         row_size = b.mean.abs() + b.d_lse.abs()
         row_error = mean_error + 3 * p.u * row_size
@@ -191,7 +200,7 @@ class Expected:
             count = b.d_scores.numel() // inputs.bias.numel()
             bounds["bias"] = summed(error, b.d_scores, 3, count).sum_to_size(inputs.bias.shape)
         if inputs.sinks is not None:
-            drift = self.sink_drift + self.relative_error() * (f.sink_weight + self.sink_drift) + p.tiny
+            drift = self.sink_drift + self.relative_error * (f.sink_weight + self.sink_drift) + p.tiny
             each_row = drift * row_size + (f.sink_weight + drift) * row_error + 4 * p.u * noise + p.tiny
             bounds["sinks"] = summed(each_row, f.sink_weight * row_size, 3, batch * queries).sum((0, 2, 3))
         if b.slope is not None and inputs.softcap is not None:
@@ -216,7 +225,7 @@ class Expected:
         """
         _, heads, queries, _ = self.inputs.scores_shape
         p, group = self.precision, heads // self.exact.kv_heads
-        each_pass = self.relative_error(self.lse_rounding.clamp(max=1 / 8)).amax()
+        each_pass = self.relative_error_given(self.lse_rounding.clamp(max=1 / 8)).amax()
         return float(2 * each_pass + (2 + group) * p.u + queries * group * p.u_sum)
 
     def adjoint_floor(self, flow: Tensor) -> float:
@@ -231,5 +240,5 @@ class Expected:
         f, p = self.exact, self.precision
         score = f.products[..., -1:]
         underflow = 4 * p.tiny / f.weights[..., -1:]
-        bound = 4 * (p.u + p.u_sum) * score.abs() - 2 * (-self.relative_error() - underflow).log1p()
+        bound = 4 * (p.u + p.u_sum) * score.abs() - 2 * (-self.relative_error - underflow).log1p()
         return Bounded(score, bound).only(f.visible[..., -1:] & f.visible[..., :1])

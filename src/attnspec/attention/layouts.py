@@ -20,11 +20,16 @@ def real_tokens(lengths: Tensor | None, size: int) -> Tensor:
 
 def shape_in(layout: str, shape: tuple[int, ...], lengths: Tensor | None = None) -> tuple[int, ...]:
     sizes = dict(zip(OURS, shape, strict=True))
-    sizes |= {"E": shape[1] * shape[3], "T": 0 if lengths is None else int(lengths.sum())}
+    sizes |= {
+        "E": shape[1] * shape[3],
+        "T": int(lengths.sum()) if "T" in layout and lengths is not None else 0,
+    }
     return tuple(sizes[axis] for axis in layout)
 
 
 def arrange(x: Tensor, layout: str, lengths: Tensor | None = None) -> Tensor:
+    if layout == OURS:
+        return x
     if "T" in layout:
         x = x.transpose(1, 2)[real_tokens(lengths, x.shape[2]).to(x.device)].transpose(0, 1)[None]
     shape = shape_in(layout.replace("T", "L"), x.shape)
@@ -33,6 +38,8 @@ def arrange(x: Tensor, layout: str, lengths: Tensor | None = None) -> Tensor:
 
 def restore(x: Tensor, layout: str, shape: tuple[int, ...], lengths: Tensor | None = None) -> Tensor:
     """The inverse of `arrange`; tokens that packing left out become zeros."""
+    if layout == OURS and x.shape == shape:
+        return x
     if "T" in layout:
         assert lengths is not None
         tokens = restore(x, layout.replace("T", "L"), (1, shape[1], int(lengths.sum()), shape[3]))

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from attnspec.attention.inputs import Inputs
 
+NO_SINK = torch.full((1, 1, 1, 1), -math.inf, dtype=torch.float64, device="cpu")
+
 
 def rows_of(x: Tensor, rows: Tensor | None) -> Tensor:
     return x if rows is None or x.shape[2] == 1 else x[:, :, rows]
@@ -19,7 +21,7 @@ def visibility(inputs: Inputs, conventions: Mapping[str, str], rows: Tensor | No
     batch, heads, queries, keys = inputs.scores_shape
     query, key = (torch.arange(queries) if rows is None else rows)[:, None], torch.arange(keys)
     last_query, last_key = (
-        torch.full((batch, 1, 1, 1), full) if lengths is None else lengths.view(batch, 1, 1, 1)
+        full if lengths is None else lengths.view(batch, 1, 1, 1)
         for lengths, full in ((inputs.query_lengths, queries), (inputs.key_lengths, keys))
     )
     visible = (query < last_query) & (key < last_key)
@@ -72,7 +74,7 @@ class Forward:
         self.hidden = ~self.visible
         self.has_keys = self.visible.any(-1, keepdim=True)
 
-        self.products = inputs.effective_scale * (self.q @ self.k.mT)
+        self.products = (self.q @ self.k.mT).mul_(inputs.effective_scale)
         cap = inputs.softcap
         self.capped = self.products if cap is None else cap * torch.tanh(self.products / cap)
         self.bias = (
@@ -80,15 +82,14 @@ class Forward:
         )
         scores = self.capped if self.bias is None else self.capped + self.bias
         scores = scores.masked_fill(self.hidden, -math.inf)
-        self.sink = torch.tensor(-math.inf).double() if inputs.sinks is None else inputs.sinks.double()
-        self.sink = self.sink.view(1, -1, 1, 1)
+        self.sink = NO_SINK if inputs.sinks is None else inputs.sinks.double().view(1, -1, 1, 1)
 
-        self.peak = torch.maximum(scores.amax(-1, keepdim=True), self.sink).nan_to_num(neginf=0.0)
-        self.shifted = scores - self.peak
+        self.peak = torch.maximum(scores.amax(-1, keepdim=True), self.sink).nan_to_num_(neginf=0.0)
+        self.shifted = scores.sub_(self.peak)
         terms, sink_term = self.shifted.exp(), (self.sink - self.peak).exp()
         # The peak's own term is 1, so only a row with no key and no sink is clamped.
-        self.total = (terms.sum(-1, keepdim=True) + sink_term).clamp(min=1)
-        self.weights, self.sink_weight = terms / self.total, sink_term / self.total
+        self.total = (terms.sum(-1, keepdim=True) + sink_term).clamp_(min=1)
+        self.weights, self.sink_weight = terms.div_(self.total), sink_term / self.total
         self.log_total = self.total.log()
         self.log_weights = self.shifted - self.log_total
         self.lse = self.peak + self.log_total

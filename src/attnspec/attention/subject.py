@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -175,9 +175,9 @@ class Attend(Subject):
         assert isinstance(case, AttentionCase)
         changes: dict[str, Any] = {}
         layout = layouts.with_axes(self.conventions["layout"], case.axes)
-        if not {"H", "E"} & set(layout):
+        if "H" not in layout and "E" not in layout:
             changes |= {"kv_heads": 1, "group": 1}
-        if not {"B", "T"} & set(layout):
+        if "B" not in layout and "T" not in layout:
             changes["batch"] = 1
         if case.window and self.conventions["window"] == "size":
             size = next(side for side in case.window if side is not None)
@@ -188,10 +188,9 @@ class Attend(Subject):
         if case.offset is not None and not case.causal:  # the offset belongs to the causal rule
             changes["offset"] = None
         adapted: Case = super().adapt(case.but(**changes) if changes else case)
-        if "max_length" not in self.options.settings:  # it is a multiple of any tile, and past every ladder
-            adapted = adapted.but(
-                **{name: CONTEXT for name in ("queries", "keys") if getattr(case, name) == CONTEXT}
-            )
+        # It is a multiple of any tile, and past the ladders on which limits are learnt.
+        if CONTEXT in (case.queries, case.keys) and "max_length" not in self.options.settings:
+            adapted = adapted.but(**{n: CONTEXT for n in ("queries", "keys") if getattr(case, n) == CONTEXT})
         return adapted  # type: ignore[return-value]
 
 
@@ -204,6 +203,10 @@ class Result:
     @property
     def output(self) -> Tensor:
         return self["output"]
+
+    @cached_property
+    def query_lengths(self) -> Tensor:
+        return lengths_of(self.inputs)[0]
 
     def slot(self, name: str) -> Slot:
         slots = self.subject.slots.get(self.inputs.form.returns, {})
@@ -220,14 +223,14 @@ class Result:
         return self.returned.tensors[self.slot(name)[0]]
 
     def shape_in(self, name: str, layout: str) -> tuple[int, ...]:
-        return layouts.shape_in(layout, self.shape(name), lengths_of(self.inputs)[0])
+        return layouts.shape_in(layout, self.shape(name), self.query_lengths)
 
     def __getitem__(self, name: str) -> Tensor:
         """The output, weights or lse, as (B, H, L, ·) on the CPU."""
         raw, layout = self.raw(name), self.slot(name)[1]
         if raw.shape != (shape := self.shape_in(name, layout)):
             raise Misshapen(f"{name} has shape {list(raw.shape)}; expected {list(shape)}")
-        return layouts.restore(raw.detach().cpu(), layout, self.shape(name), lengths_of(self.inputs)[0])
+        return layouts.restore(raw.detach().cpu(), layout, self.shape(name), self.query_lengths)
 
     def gradients(self, flows: dict[str, Tensor]) -> dict[str, Tensor]:
         """The gradient of each input that asked for one, given the gradients that flow into the results."""

@@ -35,6 +35,10 @@ def far_score(case: "AttentionCase") -> float:
     return FAR_IN_FLOAT16 / math.sqrt(case.width) if case.dtype == "float16" else FAR
 
 
+def chosen_lane(case: "AttentionCase") -> int:
+    return case.random("lane").randrange(case.width)
+
+
 def queries_and_keys(case: "AttentionCase") -> tuple[Tensor, Tensor]:
     q_shape = (case.batch, case.heads, case.rows, case.width)
     k_shape = (case.batch, case.kv_heads, case.keys, case.width)
@@ -42,9 +46,9 @@ def queries_and_keys(case: "AttentionCase") -> tuple[Tensor, Tensor]:
     q, k = fill(case, "q", *q_shape), fill(case, "k", *k_shape)
     root = math.sqrt(case.width)
     past_exp = 800 if case.dtype == "float64" else 120
-    lane = case.random("lane").randrange(case.width)
 
     def shift_scores(by: float | Tensor, size: float) -> None:
+        lane = chosen_lane(case)
         q[..., lane] = factor = math.sqrt(size * root)
         k[..., lane] = (k[..., lane] + by * root) / factor
 
@@ -92,7 +96,7 @@ def queries_and_keys(case: "AttentionCase") -> tuple[Tensor, Tensor]:
             size = math.sqrt((far_score(case) if case.scores == "tied_far" else 200) * root)
             q, k = q.clamp(-1, 1) * size, (k[:, :, :1].clamp(-1, 1) * size).repeat(1, 1, case.keys, 1)
         case "one_power_of_two":  # only the last key scores, as low as leaves its weight a normal number
-            q, k = torch.zeros_like(q), torch.zeros_like(k)
+            q, k, lane = torch.zeros_like(q), torch.zeros_like(k), chosen_lane(case)
             q[..., lane] = 2.0 ** math.floor(math.log2(root))
             k[:, :, -1, lane] = -8 if case.dtype == "float16" else -64
         case "beyond_float16":  # q·k does not fit, though the scaled score does
@@ -104,9 +108,13 @@ def queries_and_keys(case: "AttentionCase") -> tuple[Tensor, Tensor]:
 
 def values(case: "AttentionCase") -> Tensor:
     shape = (case.batch, case.kv_heads, case.keys, case.channels)
-    keys = torch.arange(case.keys)[:, None]
-    # Samples and heads differ in size, so that mixing them up shows.
-    sizes = 1 + torch.arange(case.batch * case.kv_heads).view(*shape[:2], 1, 1) / 2
+
+    def sizes() -> Tensor:  # samples and heads differ, so that mixing them up shows
+        return 1 + torch.arange(case.batch * case.kv_heads).view(*shape[:2], 1, 1) / 2
+
+    def keys() -> Tensor:
+        return torch.arange(case.keys)[:, None]
+
     match case.values:
         case "integers":
             v = integers(case, "v", *shape) + 1
@@ -115,11 +123,11 @@ def values(case: "AttentionCase") -> Tensor:
         case "shifted":
             v = normal(case, "v", *shape) + 3
         case "constant":
-            v = (0.7 * sizes).expand(shape)
+            v = (0.7 * sizes()).expand(shape)
         case "one_hot":  # the output reads the weights, folded onto the channels
-            v = (keys % case.channels == torch.arange(case.channels)) * sizes
+            v = (keys() % case.channels == torch.arange(case.channels)) * sizes()
         case "markers":  # the output reads the weights of a few telling keys, however many there are
-            v = (keys == torch.tensor(marked_keys(case))) * sizes
+            v = (keys() == torch.tensor(marked_keys(case))) * sizes()
         case "large":
             v = normal(case, "v", *shape) * (50 if case.dtype == "float16" else 1e15)
         case "tiny":

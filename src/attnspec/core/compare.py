@@ -31,8 +31,8 @@ class Bounded:
     def ratios(self, actual: Tensor) -> Tensor:
         """Error over bound, for each element. Above 1 is wrong, and so is NaN where judged."""
         error = (as_float64(actual) - self.value).abs()
-        ratio = (error / self.bound).nan_to_num(nan=math.inf, posinf=math.inf)
-        return ratio.masked_fill((error == 0) | ~self.bound.isfinite(), 0.0)
+        judged = (error != 0) & (self.bound < math.inf)
+        return torch.where(judged, (error / self.bound).nan_to_num_(nan=math.inf, posinf=math.inf), 0.0)
 
     def is_sharp(self) -> bool:
         """Whether the bound could tell right from wrong anywhere."""

@@ -80,7 +80,7 @@ class Limits:
         return None
 
     def conflicts(self, case: Case) -> list[frozenset[str]]:
-        features = case.features().keys()
+        features = frozenset(case.features())
         return [refused for refused in self.refused if features >= refused]
 
 
@@ -188,10 +188,11 @@ class Subject:
             else:
                 return None
         affordable = case.work() <= min(self.limits.most_work, MOST_OVER_BUDGET * space.work)
-        return case if affordable and case.features().keys() >= space.needs else None
+        return case if affordable and (not space.needs or case.features().keys() >= space.needs) else None
 
     def sized(self, case: Case, space: Space) -> Case:
-        return self.adapt(self.adapt(case).within(min(space.work, self.limits.most_work)))
+        trimmed = (case := self.adapt(case)).within(min(space.work, self.limits.most_work))
+        return case if trimmed is case else self.adapt(trimmed)
 
     def alternatives(
         self, case: Case, conflicts: list[frozenset[str]], space: Space, keep: str

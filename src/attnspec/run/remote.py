@@ -17,6 +17,9 @@ from attnspec.report.model import Check
 MOST_FATAL_PROBES = 4
 # Collecting garbage while torch is imported finds none, and takes a tenth of the time.
 START = "import gc; gc.disable(); from attnspec.run.worker import main; main()"
+# Or glibc returns each large tensor to the system, and the next one pays for fresh pages.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # NumPy too: each worker has one core
 HUNG = "it did not return within the timeout"
 LAST_WORDS = "attnspec worker: "
 KILLED = "the system killed it, most likely for want of memory"
@@ -49,7 +52,12 @@ class Worker:
     def start(self) -> None:
         self.greeting = None
         self.journal.write_bytes(b"")
-        environment = os.environ | {"HYPOTHESIS_STORAGE_DIRECTORY": str(self.log.parent)}
+        environment = (
+            KEEP_FREED_MEMORY
+            | ONE_THREAD
+            | os.environ
+            | {"HYPOTHESIS_STORAGE_DIRECTORY": str(self.log.parent)}
+        )
         if self.options.device == "cpu" and "world_size" in self.options.settings:
             environment["CUDA_VISIBLE_DEVICES"] = ""  # ranks are forked, which CUDA's threads do not survive
         with self.log.open("wb") as log:

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import importlib
 import json
 import os
 from collections.abc import Iterator
@@ -71,6 +72,8 @@ def main() -> None:
     options = Options(**start["options"])
     monitor.set(journal := Journal(Path(start["journal"]), options.timeout, start["fatal"]))
     discover()  # before the target can shadow what the laws import
+    if options.effort != "quick":
+        importlib.import_module("attnspec.core.search")
     gc.freeze()
     gc.enable()
     with like_a_worker():
