@@ -84,12 +84,12 @@ class Forward:
         scores = scores.masked_fill(self.hidden, -math.inf)
         self.sink = NO_SINK if inputs.sinks is None else inputs.sinks.double().view(1, -1, 1, 1)
 
-        self.peak = torch.maximum(scores.amax(-1, keepdim=True), self.sink).nan_to_num_(neginf=0.0)
-        self.shifted = scores.sub_(self.peak)
+        self.peak = torch.maximum(scores.amax(-1, keepdim=True), self.sink).nan_to_num(neginf=0.0)
+        self.shifted = scores - self.peak
         terms, sink_term = self.shifted.exp(), (self.sink - self.peak).exp()
         # The peak's own term is 1, so only a row with no key and no sink is clamped.
-        self.total = (terms.sum(-1, keepdim=True) + sink_term).clamp_(min=1)
-        self.weights, self.sink_weight = terms.div_(self.total), sink_term / self.total
+        self.total = (terms.sum(-1, keepdim=True) + sink_term).clamp(min=1)
+        self.weights, self.sink_weight = terms / self.total, sink_term / self.total
         self.log_total = self.total.log()
         self.log_weights = self.shifted - self.log_total
         self.lse = self.peak + self.log_total
