@@ -116,6 +116,11 @@ def deep():
     yield "deep with 1 job / with 2", one, two, "≥", 1.7
 
 
+def jax():
+    seconds, _ = run("-m", "attnspec", "audit", "jax.nn:dot_product_attention", status=1)
+    yield "JAX's attention / a minute", seconds, 60, "≤", 1
+
+
 def long():
     (_, short, few), (forward, seconds, added) = (inside("long_context", n) for n in (CONTEXT // 10, CONTEXT))
     yield f"check of {CONTEXT:,} tokens / their forward pass", seconds, forward, "≤", 0.5
@@ -124,7 +129,9 @@ def long():
     yield "its GB / those at a tenth of the length", added / 1e9, few / 1e9, "", ""
 
 
-TARGETS = {f.__name__: f for f in (kernel, faulty, modules, quick, cases, usage, specification, deep, long)}
+TARGETS = {
+    f.__name__: f for f in (kernel, faulty, modules, quick, cases, usage, specification, deep, jax, long)
+}
 
 
 def targets(names):
@@ -156,7 +163,8 @@ def main():
     console = Console(width=120)
     with tempfile.TemporaryDirectory() as folder:
         install(Path(folder, "site-packages"))
-        console.print(targets([name for name in chosen if name != "doors"]))
+        if names := [name for name in chosen if name != "doors"]:
+            console.print(targets(names))
         if "doors" in chosen:
             console.print(doors())
 

@@ -32,11 +32,11 @@ BACKWARD_SHAPES = [
     ("float32", 2, 2, 2, 3, 17, 3, 24),
     ("float16", 1, 1, 2, 67, 257, 160, None),
 ]
+DROPOUT_SHAPE = ("float32", 2, 2, 1, None, 64, 64, None)  # a channel for each key
 FORWARD_SHAPES = [
     ("float16", 2, 3, 1, None, 7, 8, None),
     ("bfloat16", 2, 3, 1, None, 7, 8, None),
     ("float32", 2, 3, 1, 7, 5, 8, None),
-    ("float32", 2, 2, 1, None, 64, 64, None),
     ("bfloat16", 1, 2, 2, None, 130, 16, None),
     ("float32", 2, 2, 2, 1, 4097, 16, None),
 ]
@@ -170,7 +170,7 @@ class AttentionCase(Case):
 
     def shared_shapes(self) -> list[dict[str, Any]]:
         rows = BACKWARD_SHAPES if self.grad else BACKWARD_SHAPES + FORWARD_SHAPES
-        return [dict(zip(SHAPE, row, strict=True)) for row in rows]
+        return [dict(zip(SHAPE, row, strict=True)) for row in rows + [DROPOUT_SHAPE] * bool(self.dropout)]
 
     def variants(self, axes: Axes) -> list[Self]:
         lively = self.but(seed=self.seed + 1)

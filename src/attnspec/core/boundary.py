@@ -122,9 +122,10 @@ class Survey:
         values = self.axes.get(condition.field, ())
         starts = [case for value in values if (case := changed(self.failing, condition.field, value))]
         for case in starts[:1]:
-            for name, size in case.roomy().items():
+            for name, size in self.subject.roomy(case).items():
                 case = changed(case, name, size) or case
-            yield from filter(None, (changed(case, *other) for other in case.substitutes(condition.field)))
+            substitutes = [other for other in case.substitutes(condition.field) if other[0] in self.axes]
+            yield from filter(None, (changed(case, *other) for other in substitutes))
         count = max(2, min(FRESH, BUDGET // affordable))
         for seed, case in zip(range(count), cycle(rng.sample(starts, len(starts))), strict=False):
             # Every other case keeps the options, which a fault that needs several would otherwise lose.
@@ -145,7 +146,7 @@ class Survey:
             return
         outcomes = {value: self.fails(**{name: value}) for value in values if value != off}
         for value in [value for value, fails in outcomes.items() if fails is False]:
-            roomy = self.failing.but(**self.failing.roomy() | {name: value})
+            roomy = self.failing.but(**self.subject.roomy(self.failing) | {name: value})
             outcomes[value] = bool(self.subject.takes(roomy) and self.verdict(roomy))
         failing = [getattr(self.failing, name), *(value for value, fails in outcomes.items() if fails)]
         failing = list(dict.fromkeys(failing))

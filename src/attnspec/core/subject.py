@@ -119,6 +119,12 @@ class Subject:
         """Only a CUDA device has TF32, so elsewhere such errors are a fault unless the user pins it."""
         return self.options.device.startswith("cuda") and self.limits.allow("float32")
 
+    def roomy(self, case: Case) -> dict[str, Any]:
+        """Sizes for `case` that hide no fault. A subject that compiles gets those that probing gave it."""
+        if self.pace != "compiled":
+            return case.roomy()
+        return {name: size for name, size in case.shared_shapes()[0].items() if name != "dtype"}
+
     def declared_size(self, name: str) -> int | None:
         value = self.options.settings.get(name)
         if value is not None and not (value.isdecimal() and int(value) > 0):

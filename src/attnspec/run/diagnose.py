@@ -111,7 +111,7 @@ def causes(checks: list[Check], laws: list[Law], subject: Subject) -> Iterator[t
 
 def first_group(pending: list[Failure], laws: list[Law], subject: Subject, known: list[Boundary]) -> Group:
     leader, *others = pending
-    unsteady = None if leader.case.trace else attempt(leader.case, partial(subject.unsteadiness, leader.case))
+    unsteady = unsteadiness(leader, subject)
     # No boundary holds still around an unsteady result.
     boundary = Boundary([]) if unsteady else boundary_of(leader, laws, subject, known)
     failures = [leader, *(other for other in others if shares_cause(other, leader, boundary))]
@@ -123,7 +123,17 @@ def first_group(pending: list[Failure], laws: list[Law], subject: Subject, known
         rest = [failure for failure in failures if failure is not other]
         rival = Group([other, *rest], cause_of(other, boundary, subject), boundary)
         group = rival if rival.is_named else group
+    if not (
+        group.cause or boundary.conditions or leader.general
+    ):  # perhaps it failed only after another call
+        found = (unsteadiness(other, subject) for other in failures[1:][:MOST_ASKED])
+        return replace(group, cause=next(filter(None, found), None))
     return group
+
+
+def unsteadiness(failure: Failure, subject: Subject) -> str | None:
+    case = failure.case
+    return None if case.trace else attempt(case, partial(subject.unsteadiness, case))
 
 
 def with_equal_messages_joined(checks: list[Check]) -> list[Check]:
@@ -188,7 +198,8 @@ def boundary_of(failure: Failure, laws: list[Law], subject: Subject, known: list
             for name, values in axes.items()
         }
     if subject.pace == "compiled":
-        axes = {name: values for name, values in axes.items() if name not in failure.case.ladders}
+        costly = {*failure.case.ladders, *(["dtype"] if failure.case.dtype == "float32" else [])}
+        axes = {name: values for name, values in axes.items() if name not in costly}
     judge = partial(verdict_of, type(subject).assert_agrees if failure.general else failure.law.body, subject)
     needs = frozenset() if failure.general else failure.law.cases.needs
     elsewhere = [boundary for boundary in known if not boundary.holds(failure.case)]

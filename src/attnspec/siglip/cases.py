@@ -12,8 +12,8 @@ from attnspec.core.options import DTYPES
 SIZES = (1, 2, 3, 4, 5, 8, 16, 17, 33, 64, 65, 128, 130, 257, 512, 513, 1024, 1025)
 WIDTHS = (1, 2, 3, 8, 16, 64, 129)
 SHARED_SHAPES = [
-    ("float32", 1, 3),
     ("float32", 8, 16),
+    ("float32", 1, 3),
     ("bfloat16", 17, 16),
     ("float16", 65, 129),
     ("float32", 1025, 8),

@@ -38,7 +38,7 @@ def unsteadiness(attend: "Attend", case: AttentionCase) -> str | None:
 
     # A law about state may have failed on the plain call that follows its case.
     if fails_after(case) is False:
-        case = attend.adapt(case.but(**case.roomy(), scale=None, window=None))
+        case = attend.adapt(case.but(**attend.roomy(case), scale=None, window=None))
     if fails_after(case) is not False:
         return None
     all_off = {"scale": None, "window": None, "mask": None, "bias": None, "causal": False}

@@ -93,7 +93,11 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
         room = (
             [("queries", grown["keys"] + case.rows - case.keys + step % 3)] if case.rows > case.keys else []
         )
-        for name, size in (*room, *grown.items(), ("queries", queries)):
+        sizes = [*room, *grown.items(), ("queries", queries)]
+        if attend.pace == "compiled":  # only shapes that it has already met
+            shared = attend.adapt(fresh.but(**attend.roomy(case)))
+            fresh, sizes = shared if attempt % 12 < 6 and attend.takes(shared) else fresh, []
+        for name, size in sizes:
             other = attend.adapt(fresh.but(**{name: size}))
             if attend.takes(other) and boundary.holds(other) and other.work() < 20 * case.work() + 5000:
                 fresh = other
@@ -126,7 +130,7 @@ def witness(attend: "Attend", case: AttentionCase, inputs_of: InputsOf) -> Witne
 
 def tie_breakers(attend: "Attend", case: AttentionCase, boundary: Boundary) -> Iterator[Witness]:
     """Calls of the same form over the whole range of scores, on which the subject may be right or wrong."""
-    roomy = attend.adapt(tamed(case).but(**case.roomy(), grad="", values="normal"))
+    roomy = attend.adapt(tamed(case).but(**attend.roomy(case), grad="", values="normal"))
     others = [roomy.but(scores=scores) for scores in TIE_BREAKERS]
     others += [roomy.but(sinks="normal", scores="normal")] if case.sinks else []
     calls: list[tuple[AttentionCase, InputsOf]] = [
