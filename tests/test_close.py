@@ -1,5 +1,6 @@
 """`assert_attention_close`, in place of `allclose`."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -34,6 +35,15 @@ def test_it_names_the_wrong_element():
     output[1, 3, 7, 2] += 1e-3
     with pytest.raises(AssertionError, match=r"output\[1, 3, 7, 2\]"):
         assert_attention_close(output, q, k, v)
+
+
+def test_it_takes_numpy_arrays():
+    q, k, v = qkv()
+    keep = torch.arange(11) % 3 != 0
+    arrays = [x.numpy() for x in (sdpa(q, k, v, keep[None]), q, k, v)]
+    assert_attention_close(*arrays, mask=np.broadcast_to(keep.numpy(), (9, 11)))
+    with pytest.raises(AssertionError):
+        assert_attention_close(*arrays)
 
 
 def test_masks_are_read_as_torch_reads_them():

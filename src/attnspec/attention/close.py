@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,6 +54,9 @@ def assert_attention_close(
     """
     __tracebackhide__ = True
     conventions = conventions_for(like, settings or {})
+    output, q, k, v, mask, bias, sinks, key_lengths = map(
+        as_tensor, (output, q, k, v, mask, bias, sinks, key_lengths)
+    )
     q, k, v = (
         in_our_layout(x, conventions["layout"], name) for name, x in zip("qkv", (q, k, v), strict=True)
     )
@@ -99,6 +103,12 @@ def conventions_for(like: str, settings: Mapping[str, str]) -> Conventions:
         require_one_of("convention", name, CHOICES)
         conventions.pin(name, value, "the caller")
     return conventions
+
+
+def as_tensor(x: Any) -> Any:
+    """NumPy and JAX arrays become tensors over the same memory."""
+    is_foreign = hasattr(x, "__dlpack__") and not isinstance(x, Tensor)
+    return torch.from_dlpack(x) if is_foreign else x  # type: ignore[attr-defined]
 
 
 def in_our_layout(x: Tensor, layout: str, name: str) -> Tensor:
