@@ -3,14 +3,15 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from attnspec.core.options import FRAMEWORKS
+from attnspec.core.compiling import compiling_every_call
 from attnspec.core.subject import Subject
 
 
@@ -38,24 +39,29 @@ class Bridge:
 
 
 def detect(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    for convert, answers in attempts():
-
-        def given(x: Any, convert: Callable[[torch.Tensor], Any] = convert) -> Any:
+    def answers_in(convert: Callable[[torch.Tensor], Any]) -> str | None:
+        def given(x: Any) -> Any:
             return convert(x.detach().clone()) if isinstance(x, torch.Tensor) else x
 
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception), compiling_every_call():
             result = function(*map(given, args), **{name: given(x) for name, x in kwargs.items()})
-            if found := [name for name in map(framework_of, tree_leaves(result)) if name in answers]:
-                return found[0]
+            return next(filter(None, map(framework_of, tree_leaves(result))), None)
+        return None
+
+    # Much NumPy code half works on tensors, but has to turn them into arrays on the way.
+    with mock.patch.object(
+        torch.Tensor, "__array__", autospec=True, side_effect=torch.Tensor.__array__
+    ) as read:
+        to_tensors = answers_in(torch.Tensor.detach)
+    if to_tensors == "jax" or (to_tensors == "torch" and not read.called):
+        return to_tensors
+    if (to_arrays := answers_in(torch.Tensor.numpy)) in ("numpy", "jax"):
+        return to_arrays
+    if to_tensors:
+        return "torch"
+    if "jax" in sys.modules:  # which may use what only its own arrays have
+        return answers_in(importlib.import_module("attnspec.frameworks.jax").to_array) and "jax"
     return None
-
-
-def attempts() -> Iterator[tuple[Callable[[torch.Tensor], Any], tuple[str, ...]]]:
-    """Arrays to pass, and the answers that settle it. NumPy code may half work on tensors, so it leads."""
-    yield torch.Tensor.numpy, FRAMEWORKS
-    yield torch.Tensor.detach, ("torch", "jax")
-    if "jax" in sys.modules:
-        yield importlib.import_module("attnspec.frameworks.jax").to_array, ("jax",)
 
 
 def framework_of(result: object) -> str | None:
