@@ -17,6 +17,7 @@ from attnspec.core.errors import Violation
 
 CHOSEN_ROWS = 48
 SCORES_AT_ONCE = 2**21
+FEWEST_AT_ONCE = 16  # rows: each block reads all the keys, so ever more blocks would cost quadratic time
 
 
 def telling_rows(output: Tensor, count: int, seed: int) -> Tensor:
@@ -47,8 +48,9 @@ def assert_rows_right(
     __tracebackhide__ = True
     worst, sharp = 0.0, False
     for sample, head, part in heads_of(inputs, conventions):
-        for block in torch.split(rows, max(1, SCORES_AT_ONCE // inputs.k.shape[2])):
-            expected = allowing_for_cancellation(Expected(part, conventions, rows=block))
+        wide = part.but(k=part.k.double(), v=part.v.double())  # once, for all the blocks
+        for block in torch.split(rows, max(FEWEST_AT_ONCE, SCORES_AT_ONCE // inputs.k.shape[2])):
+            expected = allowing_for_cancellation(Expected(wide, conventions, rows=block))
             try:
                 worst = max(worst, assert_within(output[sample, head, block][None, None], expected))
             except Violation as violation:
