@@ -116,7 +116,7 @@ def test_a_length_past_the_limit_is_refused():
 
 
 def test_it_says_so_when_the_bound_cannot_tell():
-    q, k, v = qkv(torch.bfloat16, keys=200)
+    q, k, v = qkv(torch.bfloat16, keys=500)
     with pytest.warns(UserWarning, match="says little"):
         assert_attention_close(sdpa(q.abs() + 20, k.abs() + 20, v), q.abs() + 20, k.abs() + 20, v)
 

@@ -14,7 +14,7 @@ FREQUENCIES = (1.0, 30.0, 1000.0, 30_000.0)  # of errors that follow the scores
 def allowing_for_cancellation(expected: Expected) -> Bounded:
     """The worst case gives each weight's error the sign of its value, which rounding cannot know."""
     f, worst = expected.exact, expected.output
-    says_nothing = ~(2 * worst.bound <= worst.value.abs()).any(-1, keepdim=True)
+    says_nothing = ~worst.sharp().any(-1, keepdim=True)
     hopeless = says_nothing & (f.visible.sum(-1, keepdim=True) >= FEWEST_KEYS) & worst.bound.isfinite()
     if not hopeless.any():
         return worst

@@ -34,9 +34,12 @@ class Bounded:
         judged = (error != 0) & (self.bound < math.inf)
         return torch.where(judged, (error / self.bound).nan_to_num_(nan=math.inf, posinf=math.inf), 0.0)
 
+    def sharp(self) -> Tensor:
+        """Where the bound could tell right from wrong."""
+        return 2 * self.bound <= self.value.abs()
+
     def is_sharp(self) -> bool:
-        """Whether the bound could tell right from wrong anywhere."""
-        return bool((2 * self.bound <= self.value.abs()).any())
+        return bool(self.sharp().any())
 
     def admits(self, actual: Tensor) -> bool:
         return actual.shape == self.value.shape and bool((self.ratios(actual) <= 1).all())

@@ -4,12 +4,9 @@ import torch
 
 
 def in_use() -> list[int]:
-    started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    return (
-        [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
-        if started
-        else []
-    )
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return []
+    return [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
 
 
 def seed(number: int) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import islice
+from itertools import product
 
 from attnspec.core.cases import Case, Space
 from attnspec.core.laws import DEEP_PARTS
@@ -35,7 +35,7 @@ def detect_pace(subject: Subject, unseen: Iterable[Case]) -> None:
             conventions["pace"] = "compiled"
         elif min(map(min, times)) > SLOW_CALL:
             conventions["pace"] = "slow"
-    if conventions["pace"] != "fast":
+    if subject.pace != "fast":
         parts = DEEP_PARTS if effort == "deep" else 1
         forms, cases = parts * FORMS[effort], parts * SLOW_CASES[effort]
         tried = {
@@ -43,7 +43,7 @@ def detect_pace(subject: Subject, unseen: Iterable[Case]) -> None:
             "with many values. Left out: other sizes, most tile edges, shapes of mask and pairs of options",
             "slow": f"It is slow, so each law ran at most {cases} cases, with few heads. "
             "Left out: many sizes, tile edges, values and pairs of options",
-        }[conventions["pace"]]
+        }[subject.pace]
         subject.notes.append(f"{tried}. --effort deep tries more, and --set pace=fast everything.")
 
 
@@ -56,7 +56,7 @@ def affordable(cases: list[Case], space: Space, subject: Subject) -> list[Case]:
     if pace == "compiled":
         shaped = (case if case.trace else in_a_shared_shape(case, space, subject) for case in cases)
         forms = most_varied(list(filter(None, shaped)), FORMS[effort])
-        refilled = (form.with_values_of(case) for form in forms for case in most_varied(cases, VALUES))
+        refilled = (form.with_values_of(case) for form, case in product(forms, most_varied(cases, VALUES)))
         return [*forms, *filter(subject.takes, refilled)]
     return cases
 
@@ -80,10 +80,8 @@ def in_a_shared_shape(case: Case, space: Space, subject: Subject) -> Case | None
 def most_varied(cases: list[Case], count: int) -> list[Case]:
     """Each is the one with most values that those before it lack."""
     seen: set[tuple[str, object]] = set()
-
-    def picks() -> Iterable[Case]:
-        while cases and (best := max(cases, key=lambda case: len(case.recipe().items() - seen))):
-            seen.update(best.recipe().items())
-            yield best
-
-    return list(dict.fromkeys(islice(picks(), count)))
+    picked: list[Case] = []
+    for _ in range(count if cases else 0):
+        picked.append(max(cases, key=lambda case: len(case.recipe().items() - seen)))
+        seen.update(picked[-1].recipe().items())
+    return list(dict.fromkeys(picked))
