@@ -42,7 +42,11 @@ class Candidate:
     def at_home(self) -> Iterator[None]:
         from attnspec.run.inline import like_a_worker
 
-        with like_a_worker(), contextlib.chdir(self.entry.root), contextlib.redirect_stdout(sys.stderr):
+        with (
+            like_a_worker(self.options.device),
+            contextlib.chdir(self.entry.root),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
             yield
 
     @cached_property

@@ -1,15 +1,16 @@
 """Keeps `torch.compile` from giving up: the audit would then judge the uncompiled code."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
+
+from attnspec.core.torch_private import loaded_dynamo
 
 MOST_COMPILED = 10_000  # forms of call; by default it runs all past the eighth eagerly
 
 
 @contextlib.contextmanager
 def compiling_every_call() -> Iterator[None]:
-    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+    if (dynamo := loaded_dynamo()) is None:
         yield
         return
     traced = dynamo.utils.counters["frames"]["total"]

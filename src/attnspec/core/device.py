@@ -2,6 +2,15 @@
 
 import torch
 
+from attnspec.core.errors import AuditError
+
+
+def require(name: str) -> None:
+    try:
+        torch.empty(0, device=name)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise AuditError(f"The device {name!r} cannot be used: {error}") from None
+
 
 def in_use() -> list[int]:
     if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]

@@ -9,10 +9,10 @@ from unittest import mock
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from attnspec.core.compiling import compiling_every_call
 from attnspec.core.subject import Subject
+from attnspec.core.torch_private import tree_leaves
 
 
 class Bridge:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map_only
 
 from attnspec.attention.inputs import Inputs, Window
 from attnspec.attention.oracle import visibility
@@ -19,6 +18,7 @@ from attnspec.core.evidence import randomness
 from attnspec.core.modules import ModuleSubject
 from attnspec.core.options import Options
 from attnspec.core.subject import C
+from attnspec.core.torch_private import tree_map_only
 from attnspec.core.trial import subject_code
 from attnspec.mha.calls import Caller, to_batch_first
 from attnspec.mha.cases import MhaCase, Scene

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from attnspec.core.autodiff import tensors_in
+from attnspec.core.torch_private import is_view
 from attnspec.repro.formulas import Formulas
 from attnspec.repro.program import IN_PLACE, Program, Source, Unwritable
 
@@ -62,7 +63,7 @@ class Tracer(TorchFunctionMode):
                 self.formulas.note(func, args, kwargs, result)
             return result
         effect = bool(IN_PLACE.fullmatch(name))
-        if effect and not program.knows(given[0]) and given[0]._base is not None:
+        if effect and not program.knows(given[0]) and is_view(given[0]):
             raise Unwritable("the law writes a result into a view of another tensor")
         for tensor in leaves + given[:effect]:
             if not program.knows(tensor):

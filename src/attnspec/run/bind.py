@@ -33,10 +33,6 @@ def kind_of(thing: Any, options: Options) -> str:
 
 
 def bind(thing: Any, options: Options) -> Subject:
-    try:
-        torch.empty(0, device=options.device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise AuditError(f"The device {options.device!r} cannot be used: {error}") from None
     torch.default_generator.manual_seed(options.seed % 2**63)  # every worker builds the same weights
     with their_defaults():
         thing = instantiate(thing)

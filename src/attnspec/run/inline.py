@@ -19,7 +19,8 @@ from attnspec.run.diagnose import diagnose
 
 
 @contextlib.contextmanager
-def like_a_worker() -> Iterator[None]:
+def like_a_worker(device_name: str = "cpu") -> Iterator[None]:
+    device.require(device_name)
     with (
         our_defaults(),
         torch.random.fork_rng(devices=device.in_use()),
@@ -29,7 +30,7 @@ def like_a_worker() -> Iterator[None]:
 
 
 def run_inline(thing: Any, options: Options) -> tuple[Profile, list[Check]]:
-    with like_a_worker():
+    with like_a_worker(options.device):
         subject = bind(thing, options)
         laws = [law for law in discover(options.properties) if law.kind == subject.kind]
         checks = by_clause([check(law, subject) for law in laws])

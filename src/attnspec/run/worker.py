@@ -76,8 +76,9 @@ def main() -> None:
         importlib.import_module("attnspec.core.search")
     gc.freeze()
     gc.enable()
-    with like_a_worker():
+    with contextlib.ExitStack() as stack:
         try:
+            stack.enter_context(like_a_worker(options.device))
             torch.default_generator.manual_seed(options.seed % 2**63)
             with their_defaults():
                 thing = load(start["target"])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from attnspec.core.signatures import parameters_of
+from attnspec.core.torch_private import replace_children
 
 TOWERS = ("vision_model", "text_model")
 
@@ -38,7 +39,7 @@ class WithoutTowers(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = copy.copy(model)  # shallow: the towers' weights are never copied
-        self.model._modules = model._modules | {name: PassThrough() for name in TOWERS}
+        replace_children(self.model, {name: PassThrough() for name in TOWERS})
 
     def forward(self, x: Tensor, y: Tensor) -> Any:
         return self.model(pixel_values=x, input_ids=y, return_loss=True)
