@@ -8,9 +8,10 @@ from typing import Any
 
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
-from attnspec.core.options import options_from
+from attnspec.core.laws import require_asserts
+from attnspec.core.options import KINDS, options_from
 from attnspec.core.targets import parse
-from attnspec.report.model import Report
+from attnspec.report.model import Report, crash_clause
 from attnspec.run.pool import Pool, Progress
 
 MOST_DEFAULT_JOBS = 4  # each worker pays for its own import of torch
@@ -58,8 +59,9 @@ def audit(
         expected_failures=expected_failures,
         reproduce=subject if reproduce and isinstance(subject, str) else None,
     )
+    known = [*clauses(), *map(crash_clause, KINDS)]
     if not options.properties:  # which may add clauses
-        options.require_known_clauses(clauses())
+        options.require_known_clauses(known)
     for given in (subject, against):
         if isinstance(given, str):
             parse(given)
@@ -70,6 +72,7 @@ def audit(
         jobs = jobs or min(os.cpu_count() or 1, MOST_DEFAULT_JOBS)
         profile, checks = Pool(subject, options, jobs, progress).run()
     else:
+        require_asserts()
         from attnspec.run.inline import run_inline  # imports torch
 
         target = getattr(subject, "__name__", type(subject).__name__)
@@ -78,7 +81,7 @@ def audit(
     report = Report(**vars(profile), target=target, seed=seed, effort=effort, strict=strict, checks=checks)
     if report.partial:
         raise Interrupted(report)
-    options.require_known_clauses(dict.fromkeys([*clauses(), *(check.clause for check in checks)]))
+    options.require_known_clauses(dict.fromkeys([*known, *(check.clause for check in checks)]))
     return report
 
 

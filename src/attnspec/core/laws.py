@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -61,8 +62,19 @@ def laws_of(thing: object) -> list[Law]:
     return list(reversed(getattr(thing, "__dict__", {}).get("attnspec_laws", [])))
 
 
+def require_asserts() -> None:
+    """Laws fail by `assert` and subjects refuse by it, in any of the files that they call."""
+    if sys.flags.optimize:
+        raise AuditError(
+            "python -O and PYTHONOPTIMIZE remove assert statements, so no verdict in this process could be "
+            "trusted. Run without them, or give `attnspec audit` or `attnspec.audit` a target such as "
+            "file.py:name, whose workers keep their asserts."
+        )
+
+
 def discover(folders: Iterable[str] = ()) -> list[Law]:
     """The installed laws, then those in the user's own folders."""
+    require_asserts()
     modules = [
         importlib.import_module(f"{package}.{module.name}")
         for package, prefix in zip(PACKAGES, ("test_", "test_replay"), strict=True)

@@ -13,6 +13,11 @@ STATUSES = ("fail", "hazard", "inconclusive", "pass", "unsupported")  # the firs
 EXIT_STATUS = {"conforms": 0, "violates": 1, "inconclusive": 2}
 
 
+def crash_clause(kind: str) -> str:
+    """What a death on a probe is filed under. No law was running, and no output was seen."""
+    return f"{kind}.crash"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Check:
     clause: str
@@ -52,6 +57,7 @@ class Profile:
 @dataclass(frozen=True, kw_only=True)
 class Report(Profile):
     target: str
+    name: str | None = None  # in pyproject.toml, if the command audited several targets
     seed: int
     effort: str
     strict: bool
@@ -74,8 +80,9 @@ class Report(Profile):
     @property
     def undecided(self) -> list[Check]:
         """The checks that keep an audit without failures from conforming."""
+        crash = crash_clause(self.kind)
         open_checks = [c for c in self.checks if c.status in ("unsupported", "inconclusive")]
-        return [c for c in open_checks if c.errored or clause(c.clause).core]
+        return [c for c in open_checks if c.errored or clause(c.clause).core or c.clause == crash]
 
     @property
     def verdict(self) -> str:

@@ -1,25 +1,20 @@
 """The parent's handle on one worker process, which may die at any moment."""
 
-import contextlib
 import json
-import os
 import signal
-import subprocess
-import sys
 from dataclasses import asdict
-from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from attnspec.core.errors import AuditError
 from attnspec.core.options import Options
 from attnspec.report.model import Check
+from attnspec.run.process import Home, Process, tell
 
-MOST_FATAL_PROBES = 4
-# Collecting garbage while torch is imported finds none, and takes a tenth of the time.
-START = "import gc; gc.disable(); from attnspec.run.worker import main; main()"
-# Or glibc returns each large tensor to the system, and the next one pays for fresh pages.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # NumPy too: each worker has one core
+SECONDS_TO_LOAD = 120.0  # on top of the timeout: imports and weights take longer than any one call
+SECONDS_BETWEEN_LOOKS = 0.1
+TIMEOUT_AFTER_A_HANG = 3.0  # the verdict is known by then, and many laws may meet the same hang
+PATIENT_PROBES = 4  # that may hang in a wrong layout before the right one loses its time to compile
 HUNG = "it did not return within the timeout"
 LAST_WORDS = "attnspec worker: "
 KILLED = "the system killed it, most likely for want of memory"
@@ -30,7 +25,7 @@ class Died(Exception):
 
     def __init__(self, how: str, last: dict[str, Any] | None) -> None:
         super().__init__(how)
-        self.last = last  # the kind and the case that it was running, if it had begun one
+        self.last = last  # the journal's entry, if it had begun a case
 
     def as_check(self, clause_id: str) -> Check:
         case = (self.last or {}).get("case", {})
@@ -40,90 +35,96 @@ class Died(Exception):
         return Check(clause=clause_id, status="fail", cases=1, detail=str(self), counterexample=example)
 
 
+class NeverBound(AuditError):
+    """Probes killed the subject, and it took no other call."""
+
+
 class Worker:
-    def __init__(self, target: str, options: Options, folder: Path) -> None:
+    def __init__(self, target: str, options: Options, fatal_probes: list[Died]) -> None:
         self.target, self.options = target, options
-        self.journal, self.log = folder / "journal", folder / "log"
+        self.fatal_probes = fatal_probes  # shared, so that each kills only one worker
+        self.home = Home()
+        self.journal, self.log = self.home.folder / "journal", self.home.folder / "log"
+        self.process: Process | None = None
         self.greeting: dict[str, Any] | None = None
-        self.fatal_probes: list[Died] = []
-        self.closed = False
-        self.start()
+        self.stopped = False
 
     def start(self) -> None:
         self.greeting = None
         self.journal.write_bytes(b"")
-        environment = (
-            KEEP_FREED_MEMORY
-            | ONE_THREAD
-            | os.environ
-            | {"HYPOTHESIS_STORAGE_DIRECTORY": str(self.log.parent)}
-        )
-        if self.options.device == "cpu" and "world_size" in self.options.settings:
-            environment["CUDA_VISIBLE_DEVICES"] = ""  # ranks are forked, which CUDA's threads do not survive
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                # -P: a user's own torch.py or random.py must not shadow what the worker imports.
-                [sys.executable, "-P", "-c", START],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env=environment,
-                start_new_session=True,  # so that stopping it also stops what the subject started
-            )
-        if self.closed:  # by another thread, while this one was restarting it
-            self.kill()
-        fatal = [death.last for death in self.fatal_probes]
+        self.process = Process(self.options, self.home, self.log)
+        if self.stopped:  # by another thread, while this one was restarting it
+            self.process.kill()
+        self.avoided = [death.last for death in self.fatal_probes]
+        timeout = self.options.timeout
+        if sum(str(death) == HUNG for death in self.fatal_probes) >= PATIENT_PROBES:
+            timeout = min(timeout, TIMEOUT_AFTER_A_HANG)
         self.send(
             {
                 "target": self.target,
                 "options": asdict(self.options),
                 "journal": str(self.journal),
-                "fatal": fatal,
+                "fatal": self.avoided,
+                "timeout": timeout,
             }
         )
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(BrokenPipeError):  # the next read tells how it died
-            print(json.dumps(message), file=self.process.stdin, flush=True)
+        assert self.process is not None
+        tell(self.process.popen, json.dumps(message))
 
-    def receive(self) -> Any:
-        assert self.process.stdout is not None
-        if line := self.process.stdout.readline():
-            return json.loads(line)
-        status = self.process.wait()
-        self.kill()
-        with contextlib.suppress(BrokenPipeError), self.process:  # closes the pipes
-            pass
+    def receive(self, patience: float = float("inf")) -> Any:
+        """The worker times each call itself. `patience` is for a time in which it begins none."""
+        assert self.process is not None
+        written, since = None, monotonic()
+        try:
+            while (line := self.process.read_line(SECONDS_BETWEEN_LOOKS)) is None:
+                if written != (written := self.journal.stat().st_mtime_ns):
+                    since = monotonic()
+                elif monotonic() - since > patience:
+                    self.end()
+                    raise AuditError(
+                        f"Loading {self.loaded()} did not finish within {patience:g} s. "
+                        "If it is slow rather than stuck, raise --timeout."
+                    )
+        except EOFError:
+            how = self.cause_of_death(self.end())
+            last = self.journal.read_text().partition("\n")[0]
+            raise Died(how, json.loads(last) if last else None) from None
+        return json.loads(line)
+
+    def loaded(self) -> str:
+        return f"{self.target} and {self.options.against}" if self.options.against else self.target
+
+    def cause_of_death(self, status: int) -> str:
         with self.log.open("rb") as file:  # a talkative subject can make it huge
             file.seek(max(0, self.log.stat().st_size - 20_000))
             log = file.read().decode(errors="replace")
         if "Timeout (" in log:
-            how = HUNG
-        elif LAST_WORDS in log:
-            how = log.rpartition(LAST_WORDS)[2].strip()
-        elif status == -signal.SIGKILL:
-            how = KILLED
-        elif status < 0:
-            how = f"it crashed the process with {signal.Signals(-status).name}"
-        else:
-            how = f"it ended the process with status {status}: {log.strip()[-300:]}".removesuffix(": ")
-        last = self.journal.read_text().partition("\n")[0]
-        raise Died(how, json.loads(last) if last else None)
+            return HUNG
+        if LAST_WORDS in log:
+            return log.rpartition(LAST_WORDS)[2].strip()
+        if status == -signal.SIGKILL:
+            return KILLED
+        if status < 0:
+            return f"it crashed the process with {signal.Signals(-status).name}"
+        return f"it ended the process with status {status}: {log.strip()[-300:]}".removesuffix(": ")
 
     def ready(self) -> dict[str, Any]:
         """Wait until the subject is bound. A probe that kills it counts as refused the next time."""
-        while self.greeting is None or self.process.returncode is not None:
-            if self.process.returncode is not None:
+        while self.greeting is None or self.process is None:
+            if self.process is None:
                 self.start()
             try:
-                self.greeting = self.receive()
+                self.greeting = self.receive(patience=self.options.timeout + SECONDS_TO_LOAD)
             except Died as death:
-                if death.last is None or self.closed or len(self.fatal_probes) == MOST_FATAL_PROBES:
-                    raise
+                if death.last is None or self.stopped:
+                    raise AuditError(f"Loading {self.loaded()} failed: {death}") from None
+                if death.last in self.avoided:  # it died between calls, so refusing one did not help
+                    raise NeverBound(f"Probing {self.target} failed: {death}") from None
                 self.fatal_probes.append(death)
         if "error" in self.greeting:
-            raise AuditError(self.greeting["error"])
+            raise (NeverBound if self.avoided else AuditError)(self.greeting["error"])
         return self.greeting
 
     def ask(self, request: dict[str, Any]) -> Any:
@@ -131,11 +132,16 @@ class Worker:
         self.send(request)
         return self.receive()
 
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+    def end(self) -> int:
+        process, self.process = self.process, None
+        return process.end() if process else 0
+
+    def stop(self) -> None:
+        """Ends the wait of any thread that is using this worker."""
+        self.stopped = True
+        if process := self.process:
+            process.kill()
 
     def close(self) -> None:
-        self.closed = True
-        self.kill()
-        self.process.wait()
+        self.end()
+        self.home.close()

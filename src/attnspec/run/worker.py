@@ -1,62 +1,35 @@
 """A worker process: loads the target, then checks the laws that its parent names, a JSON line each."""
 
 import contextlib
-import faulthandler
 import gc
 import importlib
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from attnspec.core.cases import Case
 from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
-from attnspec.core.laws import discover
+from attnspec.core.laws import Law, discover
 from attnspec.core.options import Options
 from attnspec.core.targets import load
-from attnspec.core.trial import Monitor, monitor
-from attnspec.report.model import Check
+from attnspec.core.trial import monitor
+from attnspec.report.model import Check, crash_clause
 from attnspec.repro import with_reproducers
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
 from attnspec.run.diagnose import diagnose
 from attnspec.run.inline import like_a_worker
-from attnspec.run.remote import LAST_WORDS
+from attnspec.run.journal import Journal
 
 
-class Journal(Monitor):
-    """Leaves on disk what the parent needs if this process never answers."""
-
-    def __init__(self, path: Path, timeout: float, fatal: list[Any]) -> None:
-        self.file = path.open("wb", buffering=0)
-        self.timeout = timeout
-        self.fatal = {json.dumps(entry) for entry in fatal}  # probes that killed an earlier worker
-        self.entry = ""
-
-    def starting(self, case: Case) -> None:
-        self.entry = json.dumps({"kind": case.kind, "case": case.recipe()})
-        self.file.seek(0)
-        self.file.write(self.entry.encode() + b"\n")
-
-    @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
-        if self.entry in self.fatal:
-            raise RuntimeError("it crashes or hangs")
-        # faulthandler's timer needs no interpreter lock, so it also ends a hang in native code.
-        faulthandler.dump_traceback_later(self.timeout, exit=True, file=2)
-        try:
-            yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-
-    def lost_device(self, how: str) -> NoReturn:
-        os.write(2, f"\n{LAST_WORDS}{how}\n".encode())
-        os._exit(1)  # only a new process gets a working device
+def with_probe(laws: list[Law], kind: str) -> list[Law]:
+    """A crash while probing broke no law, so its reproducer replays the probe."""
+    probe = Law(crash_clause(kind), laws[0].cases, lambda subject, case: subject.exercise(case), index=0)
+    return [*laws, probe]
 
 
 def main() -> None:
@@ -70,7 +43,7 @@ def main() -> None:
 
     start = json.loads(requests.readline())
     options = Options(**start["options"])
-    monitor.set(journal := Journal(Path(start["journal"]), options.timeout, start["fatal"]))
+    monitor.set(journal := Journal(Path(start["journal"]), start["timeout"], start["fatal"]))
     discover()  # before the target can shadow what the laws import
     if options.effort != "quick":
         importlib.import_module("attnspec.core.search")
@@ -88,8 +61,13 @@ def main() -> None:
             answer({"error": str(error)})
             return
         laws = {law.name: law for law in known if law.kind == subject.kind}
+        journal.probing = False
         answer(
-            {"profile": asdict(profile_of(subject)), "laws": {name: law.clause for name, law in laws.items()}}
+            {
+                "profile": asdict(profile_of(subject)),
+                "laws": {name: law.clause for name, law in laws.items()},
+                "crashes": journal.crashes(subject),
+            }
         )
         for request in map(json.loads, requests):
             journal.timeout = request["timeout"]
@@ -97,4 +75,5 @@ def main() -> None:
                 answer(asdict(check(laws[request["law"]], subject)))
             else:
                 checks = diagnose([Check(**c) for c in request["diagnose"]], list(laws.values()), subject)
-                answer([asdict(c) for c in with_reproducers(checks, list(laws.values()), subject)])
+                checks = with_reproducers(checks, with_probe(list(laws.values()), subject.kind), subject)
+                answer([asdict(c) for c in checks])
