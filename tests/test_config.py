@@ -178,4 +178,4 @@ def test_reproducers_leave_other_files_alone(tmp_path):
     )
     assert "no reproducer" in write_reproducers(report, tmp_path)["attention.weights"]
     files = {path.name: path.read_text() for path in tmp_path.iterdir()}
-    assert files == {"notes.py": "mine", "repro_attention_output.py": "script"}
+    assert files.pop("repro_attention_output.py").startswith("script\n# ") and files == {"notes.py": "mine"}

@@ -1,9 +1,6 @@
 """The plugin in a user's own folder."""
 
-import contextlib
 import re
-import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -22,6 +19,7 @@ def collected(pytester, *arguments):
     return [line for line in ran.outlines if "::" in line]
 
 
+@pytest.mark.slow
 def test_the_laws_run_on_the_target_and_fail_on_its_fault(pytester):
     pytester.makepyfile(mine=UNSCALED)
     ran = pytester.runpytest_subprocess(
@@ -31,11 +29,13 @@ def test_the_laws_run_on_the_target_and_fail_on_its_fault(pytester):
     ran.stdout.fnmatch_lines(["*attention.output*weighted mean*", "*keys=2*"])
 
 
+@pytest.mark.slow
 def test_a_bad_target_is_a_usage_error(pytester):
     ran = pytester.runpytest_subprocess("--attnspec", "missing.py:f")
     ran.stderr.fnmatch_lines(["*There is no file missing.py*"])
 
 
+@pytest.mark.slow
 def test_an_unrelated_run_does_not_import_torch(pytester):
     pytester.makepyfile("import sys\ndef test_it():\n    assert 'torch' not in sys.modules")
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
@@ -53,6 +53,7 @@ test_mine = attnspec.suite(unscaled, effort="quick", dtypes="float32", {options}
 """
 
 
+@pytest.mark.slow
 def test_a_suite_is_collected_without_a_call(pytester):
     pytester.makepyfile(test_mine=SUITE.format(options=""), test_typo=SUITE.format(options="sede=1"))
     ran = pytester.runpytest_subprocess("--collect-only", "-q")
@@ -62,6 +63,7 @@ def test_a_suite_is_collected_without_a_call(pytester):
     assert "Did you mean 'seed'?" in ran.stdout.str() and "Traceback" not in ran.stdout.str()
 
 
+@pytest.mark.slow
 def test_a_suite_works_with_xdist_junit_and_last_failed(pytester):
     expected = {"attention.traces": "no scale", "attention.key_order": "stale"}
     pytester.makepyfile(test_mine=SUITE.format(options=f"expected_failures={expected}"))
@@ -74,6 +76,7 @@ def test_a_suite_works_with_xdist_junit_and_last_failed(pytester):
     assert collected(pytester, "--lf") == ["test_mine.py::test_mine[attention.output]"]
 
 
+@pytest.mark.slow
 def test_a_subject_is_probed_once_even_if_that_fails(monkeypatch, tmp_path):
     probes = []
     monkeypatch.setattr("attnspec.run.bind.bind", lambda *given: probes.append(given) or bind(*given))
@@ -84,6 +87,7 @@ def test_a_subject_is_probed_once_even_if_that_fails(monkeypatch, tmp_path):
     assert len(probes) == 1
 
 
+@pytest.mark.slow
 def test_a_deep_suite_has_a_test_for_each_part(pytester):
     pytester.makepyfile(test_mine=SUITE.format(options=""))
     names = collected(pytester, "--attnspec-effort=deep", "-k", "attention.output")
@@ -91,6 +95,7 @@ def test_a_deep_suite_has_a_test_for_each_part(pytester):
     assert names == [f"test_mine.py::test_mine[attention.output{part}]" for part in parts]
 
 
+@pytest.mark.slow
 def test_a_law_that_only_a_deep_run_affords_is_one_test(pytester):
     pytester.makepyfile(mine=UNSCALED)
     names = collected(pytester, "--attnspec=mine.py:attention", "--attnspec-effort=deep")
@@ -98,6 +103,7 @@ def test_a_law_that_only_a_deep_run_affords_is_one_test(pytester):
     assert len(set(names)) == len(names)
 
 
+@pytest.mark.slow
 def test_a_part_of_an_expected_failure_may_pass_under_strict_xfail(pytester):
     expected = {"attention.output": "no scale", "attention.key_order": "stale"}
     pytester.makepyfile(test_mine=SUITE.format(options=f"expected_failures={expected}"))
@@ -109,26 +115,15 @@ def test_a_part_of_an_expected_failure_may_pass_under_strict_xfail(pytester):
     whole.stdout.fnmatch_lines(["*XPASS(strict)* stale"])
 
 
-@contextlib.contextmanager
-def loopback_worker(folder):
-    """Starts execnet's socket server on a free port, and gives the option that sends tests to it."""
-    command = [sys.executable, "-u", "-m", "execnet.script.socketserver", "127.0.0.1:0"]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            port = re.search(r"'127.0.0.1', (\d+)", server.stdout.readline())[1]
-            yield f"--tx=socket=127.0.0.1:{port}//chdir={folder}"
-        finally:
-            server.kill()
-
-
+@pytest.mark.slow
 def test_a_deep_run_spreads_over_remote_workers(pytester, tmp_path_factory):
     homes = [tmp_path_factory.mktemp("machine") for _ in range(2)]
     for folder in (pytester.path, *homes):
         (folder / "mine.py").write_text(UNSCALED)
     options = ["--attnspec=mine.py:attention", "--attnspec-effort=deep"]
     selection = "(attention.key_order and not part9) or (attention.output and part9)"
-    with loopback_worker(homes[0]) as first, loopback_worker(homes[1]) as second:
-        ran = pytester.runpytest_subprocess(*options, "-k", selection, "-v", "--dist=load", first, second)
+    workers = [f"--tx=popen//chdir={home}" for home in homes]
+    ran = pytester.runpytest_subprocess(*options, "-k", selection, "-v", "--dist=load", *workers)
     ran.assert_outcomes(passed=DEEP_PARTS - 1, failed=1)
     assert set(re.findall(r"\[(gw\d)\].* PASSED", ran.stdout.str())) == {"gw0", "gw1"}
     ran.stdout.fnmatch_lines(["*attention.output*weighted mean*", "*keys=2*"])

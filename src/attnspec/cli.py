@@ -1,5 +1,6 @@
 """The `attnspec` command."""
 
+import argparse
 import contextlib
 import io
 import sys
@@ -10,6 +11,7 @@ import typer
 from rich.console import Console, Group
 from rich.progress import Progress
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from attnspec import api
 from attnspec.config import Entry, find_config
@@ -20,9 +22,33 @@ from attnspec.report.files import Outputs
 from attnspec.report.model import EXIT_STATUS, Report
 from attnspec.report.terminal import complain, exit_on_error, show
 from attnspec.report.text import as_string, plain, render, section, table
+from attnspec.run.signals import ending_like_ctrl_c
 from attnspec.vectors.cli import app as vectors
 
+
+class Commands(TyperGroup):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with ending_like_ctrl_c():
+            return super().main(*args, **kwargs)
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Earlier results go before anything can stop the run, even a mistyped option."""
+        if "--help" not in args:
+            with exit_on_error():
+                outputs_among(args).withdraw()
+        return super().parse_args(ctx, args)
+
+
+def outputs_among(arguments: list[str]) -> Outputs:
+    """Typer gives no option's value unless the whole line is right."""
+    lenient = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for option in ("--json", "--html", "--repro"):
+        lenient.add_argument(option, nargs="?", type=Path)
+    return Outputs(**vars(lenient.parse_known_args(arguments)[0]))
+
+
 app = typer.Typer(
+    cls=Commands,
     help="Hold an implementation of attention to its specification.",
     add_completion=False,
     no_args_is_help=True,
@@ -39,19 +65,22 @@ def tolerate_any_locale() -> None:
 
 def audit_or_interrupt(target: str, **options: Any) -> Report:
     """Shows progress on a terminal, and turns Ctrl-C into a partial report."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("Probing", total=None)
+    bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    task = bar.add_task("Probing", total=None)
 
-        def advance(done: int, total: int) -> None:
-            bar.update(
-                task, completed=done, total=total, description="Checking" if done < total else "Explaining"
-            )
+    def advance(done: int, total: int) -> None:
+        bar.update(
+            task, completed=done, total=total, description="Checking" if done < total else "Explaining"
+        )
 
-        try:
-            return api.audit(target, progress=advance, **options)
-        except api.Interrupted as interruption:
-            return interruption.report
+    bar.start()
+    try:
+        return api.audit(target, progress=advance, **options)
+    except api.Interrupted as interruption:
+        return interruption.report
+    finally:
+        with contextlib.suppress(OSError):  # after a hangup the terminal is gone, but the files are wanted
+            bar.stop()
 
 
 def audit_one(entry: Entry, outputs: Outputs) -> Report:
@@ -129,8 +158,8 @@ def audit(
         entries = [entry.but(given) for entry in find_config(Path.cwd()).entries(target)]
         outputs = Outputs(json, html, repro)
         if len(entries) == 1:
-            raise typer.Exit(audit_one(entries[0], outputs.checked()).exit_status)
-        raise typer.Exit(audit_each([(entry, outputs.named(entry.name).checked()) for entry in entries]))
+            raise typer.Exit(audit_one(entries[0], outputs.prepared()).exit_status)
+        raise typer.Exit(audit_each([(entry, outputs.named(entry.name).prepared()) for entry in entries]))
 
 
 @app.command()

@@ -46,7 +46,7 @@ def check(
     from attnspec.vectors.manifest import read_manifest
 
     with exit_on_error():
-        outputs, manifest = Outputs(json, html, None).checked(), read_manifest(folder)
+        outputs, manifest = Outputs(json, html, None).prepared(), read_manifest(folder)
         from attnspec.vectors.check import check
 
         report = check(manifest, results, strict=strict)

@@ -14,6 +14,7 @@ from torch import Tensor
 from attnspec.core.clauses import clauses
 from attnspec.core.defaults import our_defaults
 from attnspec.core.errors import AuditError
+from attnspec.report.ownership import text_of
 from attnspec.vectors.build import Vector, build
 from attnspec.vectors.catalogue import Recipe, recipes
 from attnspec.vectors.manifest import (
@@ -27,6 +28,8 @@ from attnspec.vectors.manifest import (
     shipped,
 )
 from attnspec.vectors.selection import FEATURES, Selection
+
+TITLE = "attnspec test vectors"
 
 
 @our_defaults()
@@ -104,8 +107,10 @@ def require_replaceable(folder: Path) -> None:
             own = {*paths, *(folder / case["file"] for case in read_manifest(folder).cases)}
         except AuditError as error:
             raise AuditError(f"{error} So it is not replaced. Name a new folder.") from None
+        titled = (folder / SCHEMA, folder / README)  # which the manifest does not list
         there = [*in_the_way, *(folder / CASES).rglob("*")]
         in_the_way = [path for path in there if path not in own or path.is_symlink()]
+        in_the_way += [path for path in there if path in titled and TITLE not in text_of(path)]
     if in_the_way:
         raise AuditError(f"{in_the_way[0]} is not part of an earlier export. Move it, or name a new folder.")
 
