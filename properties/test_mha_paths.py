@@ -4,7 +4,7 @@ from torch.nn.attention import SDPBackend
 
 from attnspec import assert_within, assume, law
 from attnspec.mha import mha_cases
-from attnspec.mha.subject import Path, within_noise
+from attnspec.mha.subject import Path
 
 CASES = {"mask": [None, "shared", "each", "bias"], "matrices": "dense"}
 REFERENCE = Path(grad=True)
@@ -44,7 +44,9 @@ def test_each_sdpa_backend_gives_what_the_math_backend_gives(module, case):
     assume(module.visible(scene).any(-1).all())
     output = module.settled(case, scene, REFERENCE)
     upstream = case.normal("upstream", *output.value.shape) * module.real(scene)
-    expected = within_noise(lambda s: module.gradients(case, s, upstream, None, REFERENCE), case, scene)
+    expected = module.within_noise(
+        lambda s: module.gradients(case, s, upstream, None, REFERENCE), case, scene
+    )
     for kernel in KERNELS if module.options.device != "cpu" else KERNELS[:1]:
         path = Path(grad=True, backends=(kernel, SDPBackend.MATH))
         blame = f"torch's {kernel.name} backend"

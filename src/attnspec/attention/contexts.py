@@ -5,6 +5,7 @@ import time
 
 from attnspec.attention.cases import AttentionCase
 from attnspec.attention.subject import Attend
+from attnspec.core import device
 
 FIRST = 4096
 MOST_GROWTH = 2**29  # bytes of peak memory in one step; the next may need four times as much
@@ -13,7 +14,8 @@ MOST_GROWTH = 2**29  # bytes of peak memory in one step; the next may need four 
 def peak_memory() -> int:
     import resource  # POSIX only, and only a deep audit comes here
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return host + device.peak_memory()
 
 
 def longest_affordable(attend: Attend, case: AttentionCase) -> AttentionCase:

@@ -24,9 +24,11 @@ from attnspec.core.autodiff import Returned, invoke
 from attnspec.core.boundary import Boundary
 from attnspec.core.cases import Case
 from attnspec.core.compare import assert_within
+from attnspec.core.copies import drop_history
 from attnspec.core.errors import Misshapen, Rejected, assume
 from attnspec.core.options import FRAMEWORKS, PACES, Options
 from attnspec.core.subject import C, Subject
+from attnspec.core.weights import fill_unset
 from attnspec.frameworks.detect import Bridge
 
 LAYOUTS = (*layouts.PADDED, *layouts.MERGED, *layouts.PACKED)
@@ -92,6 +94,8 @@ class Attend(Subject):
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(options)
         self.function, self.bridge = function, Bridge(self)
+        if isinstance(function, nn.Module) and (unset := fill_unset(function)):
+            self.notes.append(f"These looked uninitialised, and got values in the copy: {', '.join(unset)}.")
         self.signature = read_signature(function, options.like)
         self.slots: dict[tuple[str, ...], dict[str, Slot]] = {}  # for each set of extras asked for
 
@@ -104,6 +108,7 @@ class Attend(Subject):
     def run(self, inputs: Inputs, arguments: dict[str, Any]) -> "Result":
         if isinstance(self.function, nn.Module):
             self.function.train(inputs.form.training and inputs.dropout > 0)
+            drop_history(self.function)
         wrt = [parameter_of(name, self.signature) for name in inputs.form.wrt]
         call = partial(self.bridge.call, self.function)
         return Result(self, inputs, invoke(call, arguments, len(self.signature.positional), wrt))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnspec.core.backward import differentiate
 from attnspec.core.trial import subject_code
 
 
@@ -39,7 +40,7 @@ class Returned:
             outputs = [self.tensors[index] for index in live]
             with subject_code(), torch.enable_grad():
                 source = Source.apply(tuple(live.values()), *outputs)  # type: ignore[no-untyped-call]
-                found = torch.autograd.grad(source, list(self.leaves.values()), allow_unused=True)
+                found = differentiate(source, list(self.leaves.values()))
         return {
             name: torch.zeros_like(leaf) if gradient is None else gradient
             for (name, leaf), gradient in zip(self.leaves.items(), found, strict=True)

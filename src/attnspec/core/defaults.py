@@ -43,6 +43,16 @@ def their_defaults() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_autocast(device_name: str) -> Iterator[None]:
+    """The caller's autocast would round the subject's products, and serve it casts of earlier weights."""
+    with contextlib.ExitStack() as stack:
+        for kind in {"cpu", "cuda", torch.device(device_name).type}:
+            if torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
+        yield
+
+
+@contextlib.contextmanager
 def our_defaults() -> Iterator[None]:
     """One thread, so that sums, and so counterexamples, do not depend on the number of workers."""
     global theirs
@@ -51,7 +61,7 @@ def our_defaults() -> Iterator[None]:
     OURS.take_over_from(callers)
     torch.set_num_threads(1)
     try:
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         callers.take_over_from(Defaults.now())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from attnspec.core import device
 from attnspec.core.cases import Case, Space
 from attnspec.core.errors import AuditError, Discard, Rejected, Violation
 from attnspec.core.options import DTYPES, Options, require_one_of
@@ -110,6 +111,11 @@ class Subject:
         for dtype in DTYPES:
             if options.dtypes and dtype not in options.dtypes:
                 self.limits.refuse(dtype, because="not among --dtype")
+        lacking = [dtype for dtype in DTYPES if not device.holds(options.device, dtype)]
+        if options.dtypes and set(options.dtypes) <= set(lacking):
+            raise AuditError(f"The device {options.device!r} has no {lacking[0]}. Choose another --dtype.")
+        for dtype in lacking:
+            self.limits.refuse(dtype, because=f"it runs on {options.device}, which has no {dtype}")
 
     @property
     def pace(self) -> str:
@@ -118,6 +124,12 @@ class Subject:
     def may_use_tf32(self) -> bool:
         """Only a CUDA device has TF32, so elsewhere such errors are a fault unless the user pins it."""
         return self.options.device.startswith("cuda") and self.limits.allow("float32")
+
+    def allow_for_tf32(self, *, convolutions: bool = False) -> None:
+        """Libraries choose a kernel by shape, so one exact probe does not show that the next will be."""
+        unsettled = self.may_use_tf32() and "float32_products" not in self.conventions.pinned_by
+        if unsettled and device.rounds_to_tf32(self.options.device, convolutions=convolutions):
+            self.conventions.pin("float32_products", "tf32", "torch's settings")
 
     def roomy(self, case: Case) -> dict[str, Any]:
         """Sizes for `case` that hide no fault. A subject that compiles gets those that probing gave it."""

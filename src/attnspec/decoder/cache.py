@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnspec.core.copies import copy_of
 from attnspec.core.errors import Misshapen, Rejected
 from attnspec.core.signatures import REQUIRED, parameters_of
 from attnspec.core.trial import subject_code
+from attnspec.core.weights import weights_of
 from attnspec.decoder.cases import DecoderCase, Inputs
 from attnspec.decoder.signature import holds_tensors
 from attnspec.decoder.subject import Decode, Opener, comparable
@@ -32,7 +34,7 @@ def decode_in_parts(
     module, batch = model.copy_in(case.dtype), len(inputs.tokens)
     internal = "cache" not in model.roles
     if internal:
-        module = copy.deepcopy(module)  # what it remembers must not reach the other laws
+        module = copy_of(module)  # what it remembers must not reach the other laws
         if "start" not in model.roles:
             inputs = inputs if inputs.positions is not None else inputs.but(positions=inputs.places())
     with subject_code():
@@ -66,7 +68,7 @@ def openers(model: Decode) -> Iterator[tuple[str, Opener]]:
     layers = layers or next(stacks, 1)
 
     def filled(function: Callable[..., Any], module: nn.Module, batch: int) -> Any:
-        weight = next(module.parameters(), torch.empty(0))
+        weight = next(iter(weights_of(module).values()), torch.empty(0, device=model.options.device))
         guesses = {"batch|^b$|bsz|^bs$": batch, "layer|depth": layers, "dtype": weight.dtype}
         guesses |= {"device": weight.device, "len|seq|size|capacity": max(model.limits.sizes["length"])}
         guesses |= {"config|cfg": getattr(module, "config", getattr(module, "cfg", None)), "model": module}
@@ -116,7 +118,7 @@ def find_cache(model: Decode, case: DecoderCase) -> None:
             if not first.equal(second):
                 model.notes.append(f"its cache {description}")
                 return
-            module = copy.deepcopy(model.copy_in(case.dtype))
+            module = copy_of(model.copy_in(case.dtype))
             cache = model.open_cache(module, case.batch)
             result = model.call(case, inputs, module, cache=cache, use_cache=True)
             if "cache" in model.roles and (holds_tensors(result.cache()) or holds_tensors(cache)):

@@ -1,7 +1,6 @@
 """Whether some tokens reach some logits, by their values or by their gradients."""
 
 import contextlib
-import copy
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.compare import as_float64
+from attnspec.core.copies import copy_of
 from attnspec.core.errors import Misshapen, Rejected, Violation
 from attnspec.core.layers import blame, recording
 from attnspec.decoder.cases import DecoderCase, Inputs
@@ -35,7 +35,7 @@ def gradient_to(
     """
     module, nudges = model.ready(case, module), dict[str, Tensor]()
     if "cache" not in model.roles and model.limits.allow("cache"):
-        module = copy.deepcopy(module)  # a cache inside it would keep hold of the graph
+        module = copy_of(module)  # a cache inside it would keep hold of the graph
 
     def nudge(_: nn.Module, given: tuple[Any, ...], output: Tensor) -> Tensor:
         if nudges or not any(ids.cpu().equal(inputs.tokens) for ids in tensors_in(given)):

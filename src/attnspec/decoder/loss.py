@@ -118,9 +118,7 @@ def find_ignore_index(model: Decode, case: DecoderCase) -> None:
             return label < -width or not as_class.admits(returned)
         return False
 
-    # An index out of range is fatal on an accelerator, so labels are guessed on the CPU alone.
-    guesses = [-100, -1, *model.pad_ids, 0] if model.options.device == "cpu" else [-100]
-    guesses = list(dict.fromkeys([*declared(model.module, "ignore_index"), *guesses]))
+    guesses = list(dict.fromkeys([*declared(model.module, "ignore_index"), -100, -1, *model.pad_ids, 0]))
     for model.ignore_index in guesses:
         if fits(model, case):
             model.notes.append(f"its loss ignores the label {model.ignore_index}")

@@ -15,6 +15,7 @@ from attnspec.core.options import Options, require_one_of
 from attnspec.core.signatures import parameters_of
 from attnspec.core.targets import Pretrained
 from attnspec.core.trial import trial
+from attnspec.core.weights import awaits_a_call
 from attnspec.decoder import pretrained
 from attnspec.decoder.cache import decode_in_parts, find_cache
 from attnspec.decoder.cases import LENGTHS, DecoderCase
@@ -72,9 +73,12 @@ def bind_alone(thing: Any, options: Options, weights: str) -> Decode:
     model = Decode(thing, options)
     model.conventions["weights"] = weights
     anchor = DecoderCase(dtype=model.dtypes[0])
+    if awaits_a_call(model.module):
+        model.refusal(anchor.but(dtype=model.own_dtype, loss=True))
     if weights == "random":
+        model.fill_unset()
         enliven(model.module, anchor.but(seed=options.seed))
-    with trial(anchor):
+    with trial(anchor), model.probing_limits():
         find_vocabulary(model, anchor)
         find_lengths(model, anchor)
         case = model.adapt(anchor.but(batch=3 if model.refusal(anchor.but(batch=3)) is None else 1, length=8))
@@ -110,6 +114,7 @@ def find_vocabulary(model: Decode, case: DecoderCase) -> None:
     # A head is often padded beyond the tokens that can be embedded.
     tables = sorted(table_sizes(model.module), key=lambda size: abs(size - width()))
     size = model.declared_size("vocabulary") or min([width(), *tables[:1]])
+    size = tokens_taken(model, case, size)
     # A model may treat its pad token as padding, mask or no mask.
     model.alphabet = torch.tensor([token for token in range(size) if token not in model.pad_ids])
     if len(model.alphabet) < 2 or not width():
@@ -118,6 +123,16 @@ def find_vocabulary(model: Decode, case: DecoderCase) -> None:
             f"The model must map tokens (B, L) to logits (B, L, V), with V of 2 or more{seen}. "
             "Wrap it in a module that does, or choose another kind with --as."
         )
+
+
+def tokens_taken(model: Decode, case: DecoderCase, most: int) -> int:
+    """A table need not be an `nn.Embedding`, and then only a refusal shows where it ends."""
+
+    def refuses(token: int) -> bool:
+        model.alphabet = torch.tensor([token])
+        return model.refusal(case) is not None
+
+    return bisect.bisect(range(most), False, key=refuses) if most and refuses(most - 1) else most
 
 
 def find_lengths(model: Decode, case: DecoderCase) -> None:

@@ -1,6 +1,5 @@
 """A language model as the laws see it: tokens in, logits out."""
 
-import copy
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,10 +8,11 @@ from torch import Tensor, nn
 
 from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded, as_float64, assert_within
+from attnspec.core.copies import copy_of
 from attnspec.core.evidence import randomness
 from attnspec.core.modules import ModuleSubject
 from attnspec.core.options import Options
-from attnspec.core.precision import precision_of
+from attnspec.core.precision import CONVENTIONS, precision_of
 from attnspec.core.signatures import REQUIRED, assign_roles, parameters_of
 from attnspec.core.trial import subject_code
 from attnspec.decoder.cases import DecoderCase, Inputs
@@ -36,6 +36,7 @@ class Decode(ModuleSubject):
         "positions": ("per_row", "shared"),
         "packing": ("document_ids", "position_ids"),
         "packed_positions": ("restart", "continue"),
+        "float32_products": CONVENTIONS["float32_products"],
     }
     declarable = ("vocabulary", "length", "ignore_index", "remote_code")
     features = ("loss", "ignored", "padding", "packing", "cache", "positions", "training", "against")
@@ -118,12 +119,12 @@ class Decode(ModuleSubject):
         tokens, keywords = self.placed(inputs.tokens), self.keywords(inputs, **caching)
         torch.manual_seed(case.seed)  # the same dropout in each call of a case
         with subject_code({"tokens": tokens, **keywords}), torch.set_grad_enabled(grad):
-            return Result(module(tokens, **keywords))
+            return Result(self.run(module, (tokens,), keywords, stateful=bool(caching)))
 
     def ready(self, case: DecoderCase, module: nn.Module | None = None) -> nn.Module:
         """The module to call. Training may update its statistics, so that happens on a copy."""
         module = self.copy_in(case.dtype) if module is None else module
-        return copy.deepcopy(module).train() if case.training else module
+        return copy_of(module).train() if case.training else module
 
     def logits(self, case: DecoderCase, inputs: Inputs, module: nn.Module | None = None) -> Tensor:
         module, (batch, length) = self.ready(case, module), inputs.tokens.shape
@@ -142,7 +143,9 @@ class Decode(ModuleSubject):
     def neighbours(self, case: DecoderCase) -> list[nn.Module]:
         if case.dtype not in self.jittered:
             longest = max(self.limits.sizes.get("length", [1]))
-            self.jittered[case.dtype] = jittered(self.copy_in(case.dtype), case.torch_dtype, longest)
+            self.jittered[case.dtype] = jittered(
+                self.copy_in(case.dtype), self.precision(case.torch_dtype), longest
+            )
         return self.jittered[case.dtype]
 
     def noise(self, case: DecoderCase, inputs: Inputs) -> Tensor:

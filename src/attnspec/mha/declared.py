@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from attnspec.attention.signature import OPTIONS
+from attnspec.core.weights import weights_of
 
 NAMES = {
     "heads": f"{OPTIONS['heads']} num_attention_heads num_head head_count num_q_heads n_q_heads h",
@@ -46,7 +47,7 @@ def layers_in(module: nn.Module) -> int:
     def declaring(part: nn.Module) -> int:
         return sum(map(declaring, part.children())) or int(any(declarations(part, "heads")))
 
-    matrices = sum(parameter.ndim > 1 for parameter in module.parameters())
+    matrices = sum(parameter.ndim > 1 for parameter in weights_of(module).values())
     return max(declaring(module) or matrices // 2, 1)
 
 

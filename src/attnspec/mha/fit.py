@@ -13,6 +13,8 @@ from attnspec.attention.diagnosis.faults import FAULTS, ROTARY_FAULTS, Fault
 from attnspec.attention.oracle import Forward
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Undecided
+from attnspec.core.precision import precision_of
+from attnspec.core.weights import weights_of
 from attnspec.mha.cases import MhaCase, Scene
 from attnspec.mha.declared import declarations
 from attnspec.mha.formula import MODULE_FAULTS, Formula
@@ -23,7 +25,6 @@ from attnspec.mha.oracle import (
     Weights,
     merged,
     origins,
-    precision_for,
     project,
     projections,
 )
@@ -42,6 +43,7 @@ from attnspec.mha.subject import MultiHead
 USUAL_BASES = (1e4, 1e2, 1e3, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
 USUAL_EPSILONS = (1e-6, 1e-5, float(torch.finfo(torch.float32).eps))
 MOST_STARTS = 4  # placements from which the architecture is searched
+NO_SINK = -1e4  # its exponential is zero, and every dtype holds it
 UNKNOWN = "it fits no known architecture ({}), so only the laws judge it; see docs/modules.md"
 
 
@@ -66,9 +68,13 @@ class Search:
     def __init__(self, subject: MultiHead, case: MhaCase) -> None:
         self.subject, self.case = subject, case
         self.indices = indices_of(subject.module)
-        parameters = list(subject.module.parameters())
+        parameters = list(weights_of(subject.module).values())
         # Gains become 1, or 0 where the module adds the 1 itself, and biases become 0.
         self.neutral = flattened([p.float().mean().round().clamp(0, 1).expand_as(p) for p in parameters])
+        named = (index for name, index in self.indices.items() if "sink" in name.lower())
+        self.sinks = next((index.flatten() for index in named if not is_matrix(index)), None)
+        if self.sinks is not None:  # off while the rest is fitted, so that a lone key gets all the weight
+            self.neutral[self.sinks] = NO_SINK
         matrices = flattened([torch.full(p.shape, is_matrix(p)) for p in parameters])
         self.values = subject.values.where(matrices, self.neutral)
         self.scene = subject.scene(case)
@@ -104,9 +110,10 @@ class Search:
         tokens = {role: x.flatten() for role, x in origins(scene).items()}
         widths = {role: len(x) for role, x in tokens.items()}
         live = [n for n, index in self.indices.items() if is_matrix(index) and n not in subject.idle]
-        p, found = precision_for(lone.torch_dtype), set()
+        p, found = subject.precision(lone.torch_dtype), set()
         common: dict[str, Any] = {"window": subject.window, "softcap": self.said["softcap"]}
-        common["table_roundoff"] = precision_for(next(subject.module.parameters()).dtype).u
+        common["table_roundoff"] = precision_of(getattr(torch, subject.own_dtype), "float32").u
+        common["float32_products"] = subject.conventions["float32_products"]
         for number, stack in enumerate(stacks(self.indices, live, set(widths.values()), len(seen))):
             rows = self.values[stack.rows[:, : widths["v"]]].double()
             last = self.values[stack.last["o"]].double() if stack.last else torch.eye(len(seen)).double()
@@ -234,4 +241,8 @@ class Search:
             if conventions.setdefault("grouping", design.grouping) != design.grouping:
                 cause = f"Its KV heads are shared in the order {design.grouping!r}."
             design = replace(design, grouping=conventions["grouping"])
-        return Formula(self.subject, places, design, self.neutral, cause)
+        neutral = self.neutral.clone()
+        if self.sinks is not None and len(self.sinks) == design.heads:
+            neutral[self.sinks] = torch.arange(design.heads) % 8 / 2 - 1.25  # near the scores, in any dtype
+            design = replace(design, sinks=tuple(neutral[self.sinks].tolist()))
+        return Formula(self.subject, places, design, neutral, cause)

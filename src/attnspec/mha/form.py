@@ -10,7 +10,7 @@ from attnspec.core.errors import AuditError, Misshapen, Rejected
 from attnspec.mha.calls import TABLES
 from attnspec.mha.cases import MhaCase, Scene
 from attnspec.mha.declared import declared
-from attnspec.mha.storage import is_matrix
+from attnspec.mha.storage import lazy_widths, matrices_of
 from attnspec.mha.subject import MultiHead, Path
 
 MASK_AXES = {"mask": ("LS", "B1LS", "BLS"), "sample_mask": ("B1LS", "BLS"), "padding": ("BS", "B11S")}
@@ -37,8 +37,8 @@ def refusal(subject: MultiHead, case: MhaCase) -> str | None:
 def find_widths(subject: MultiHead, anchor: MhaCase) -> MhaCase:
     """Try the sizes of its matrices as widths, with each form of rotary table, until a call succeeds."""
     caller, conventions = subject.caller, subject.conventions
-    matrices = [p for p in subject.module.parameters() if is_matrix(p)]
-    sizes = list(dict.fromkeys(size for p in matrices for size in (p.shape[1], *p.shape) if size > 1))
+    sizes = [size for p in matrices_of(subject.module) for size in (p.shape[1], *p.shape) if size > 1]
+    sizes = list(dict.fromkeys([*sizes, *reversed(lazy_widths(subject.module))]))  # the last gives the tokens
     widths = [width] if (width := subject.declared_size("width")) else sizes
     tables: list[tuple[str, int] | None] = [None]
     if caller.roles.keys() & {"table", "cos"}:

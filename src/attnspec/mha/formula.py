@@ -16,10 +16,10 @@ from attnspec.core.trial import trial
 from attnspec.mha.cases import MhaCase, Scene
 from attnspec.mha.oracle import Design, Weights, merged, multi_head, project, projections
 from attnspec.mha.storage import ABSENT, Places, indices_of, owner, read
-from attnspec.mha.subject import MultiHead, Path, within_noise
+from attnspec.mha.subject import MultiHead, Path
 
-# Only a window's edges: a part of a block may declare one and leave it to the mask that the block passes.
-MODULE_FAULTS = (*FAULTS, *(fault for fault in OPTION_FAULTS if fault.name == "window"))
+# Of a window only the edges: a part of a block may declare one and leave it to the mask of the block.
+MODULE_FAULTS = (*FAULTS, *(fault for fault in OPTION_FAULTS if fault.name in ("window", "sinks")))
 
 
 @dataclass(frozen=True)
@@ -109,5 +109,5 @@ class Formula:
                 found = torch.autograd.grad((output * upstream).sum(), list(leaves.values()))
             return dict(zip(leaves, found, strict=True))
 
-        expected = within_noise(differentiate, case, scene)
+        expected = self.subject.within_noise(differentiate, case, scene)
         return expected | {role: expected[role].only(place != ABSENT) for role, place in self.places.items()}

@@ -14,7 +14,7 @@ from attnspec.core.layers import blame, recording
 from attnspec.mha.calls import to_batch_first
 from attnspec.mha.cases import MhaCase, Scene
 from attnspec.mha.formula import Formula
-from attnspec.mha.subject import MultiHead, within_noise
+from attnspec.mha.subject import MultiHead
 
 LOUD = 30  # lifts a hidden score over a timid stand-in for -inf, but not over the customary -1e4
 
@@ -94,5 +94,5 @@ def first_layer_to_move(module: MultiHead, leak: Rewrite) -> str | None:
         return {n: as_float64(to_batch_first(x, layout)) for n, x in found.items() if not n.startswith("(")}
 
     moved = outputs(leak.after)
-    before = within_noise(outputs, case, leak.before, leak.blind) if moved else {}
+    before = module.within_noise(outputs, case, leak.before, leak.blind) if moved else {}
     return next((name for name in before if name in moved and not before[name].admits(moved[name])), None)

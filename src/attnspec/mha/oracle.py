@@ -20,11 +20,6 @@ from attnspec.mha.cases import Scene
 Weights = dict[str, Tensor]
 
 
-def precision_for(dtype: torch.dtype) -> Precision:
-    """Modules keep tables and softmaxes in float32 whatever they are cast to."""
-    return precision_of(dtype, "float32")
-
-
 @dataclass(frozen=True)
 class Rotary:
     pairing: str  # channel i turns with i + R/2 ("halves") or with its "neighbours"
@@ -106,6 +101,8 @@ class Design:
     rotary: Rotary | None = None
     alibi: bool = False
     norm: Norm | None = None
+    sinks: tuple[float, ...] | None = None  # one logit for each head
+    float32_products: str = "float32"
     table_roundoff: float = 0.0  # of the dtype in which the module came
 
     @property
@@ -130,6 +127,7 @@ class Design:
             bias = (0 if bias is None else bias) - alibi_slopes(self.heads).view(1, -1, 1, 1) * distance
         return Inputs(q=qkv["q"], k=qkv["k"], v=qkv["v"], bias=bias, scale=self.scale).but(
             softcap=self.softcap,
+            sinks=torch.tensor(self.sinks) if self.sinks else None,
             window=self.window,
             mask=scene.mask,
             padding=scene.padding,
@@ -190,7 +188,7 @@ class AfterProjection(Expected):
 
 def multi_head(scene: Scene, weights: Weights, design: Design) -> Bounded:
     """The output, (B, L, ·), from three separate projections."""
-    p, errors = precision_for(scene.x.dtype), {}
+    p, errors = precision_of(scene.x.dtype, "float32", design.float32_products), {}
     for role, x in origins(scene).items():
         flat = projected(Bounded(x, torch.zeros_like(x)), weights, role, p)
         heads = Bounded(design.split(role, flat.value), design.split(role, flat.bound))

@@ -9,11 +9,13 @@ from attnspec.core.errors import AuditError, Misshapen, Rejected, Undecided
 from attnspec.core.options import Options
 from attnspec.core.signatures import REQUIRED, parameters_of
 from attnspec.core.trial import trial
+from attnspec.core.weights import awaits_a_call
 from attnspec.mha import form
 from attnspec.mha.cases import MhaCase
 from attnspec.mha.fit import Search
 from attnspec.mha.formula import Formula
-from attnspec.mha.storage import indices_of, is_matrix
+from attnspec.mha.lazy import built
+from attnspec.mha.storage import indices_of, is_matrix, lazy_widths, matrices_of
 from attnspec.mha.subject import MultiHead
 
 MOST_PARTS = 4  # of a block, tried as its attention
@@ -21,7 +23,7 @@ MOST_REWRITTEN = 64  # matrices, each of which costs a call
 
 
 def matrices_in(module: nn.Module) -> int:
-    return sum(map(is_matrix, module.parameters()))
+    return len(matrices_of(module)) + len(lazy_widths(module))
 
 
 def resembles(thing: Any) -> bool:
@@ -33,6 +35,8 @@ def resembles(thing: Any) -> bool:
 
 
 def bind(thing: Any, options: Options) -> MultiHead:
+    if awaits_a_call(thing):
+        thing = built(thing, options)
     subject = bound(thing, options)
     where = ""
     if subject.formula is None:
@@ -60,10 +64,12 @@ def bound(thing: Any, options: Options, **pins: tuple[str, str]) -> MultiHead:
     subject = MultiHead(thing, options)
     pin_conventions(subject, pins)
     # 16 bits are too coarse to tell architectures apart.
-    own = next(iter(subject.copies))
-    anchor = MhaCase(dtype="float64" if own == "float64" else "float32")
+    anchor = MhaCase(dtype="float64" if subject.own_dtype == "float64" else "float32")
     with trial(anchor):
         anchor = form.find_widths(subject, anchor)
+        in_tf32 = subject.conventions["float32_products"] == "tf32"  # which is as coarse as 16 bits
+        if in_tf32 and not form.refusal(subject, anchor.but(dtype="float64")):
+            anchor = anchor.but(dtype="float64")
         try:
             form.find_layout(subject, anchor)
             anchor = form.find_context(subject, anchor)
@@ -138,6 +144,8 @@ def described(formula: Formula) -> str:
         facts.append(f"rotary on {rotary.width or 'all'} channels, {rotary.pairing}, base {rotary.base:g}")
     if design.alibi:
         facts.append("ALiBi")
+    if design.sinks:
+        facts.append("a sink for each head")
     if design.norm:
         facts.append(f"QK {'LayerNorm' if design.norm.centred else 'RMSNorm'}, whose gains were held at 1")
     places = (

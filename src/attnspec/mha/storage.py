@@ -6,7 +6,9 @@ from itertools import permutations, product
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from attnspec.core.weights import weights_of
 from attnspec.mha.oracle import Weights
 
 Places = dict[str, Tensor]  # with the keys and shapes of `Weights`
@@ -22,27 +24,40 @@ READINGS: tuple[Callable[[Tensor], Tensor], ...] = (
 
 
 def flattened(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([*(t.detach().cpu().flatten() for t in tensors), torch.zeros(1, dtype=tensors[0].dtype)])
+    dtype = tensors[0].dtype if tensors else None
+    return torch.cat([*(t.detach().cpu().flatten() for t in tensors), torch.zeros(1, dtype=dtype)])
 
 
 def write(module: nn.Module, values: Tensor) -> None:
-    parameters = list(module.parameters())
+    parameters = list(weights_of(module).values())
     with torch.no_grad():
         for parameter, part in zip(
             parameters, values[:-1].split_with_sizes([p.numel() for p in parameters]), strict=True
         ):
-            parameter.copy_(part.view_as(parameter))
+            parameter.copy_(part.view_as(parameter).to(parameter.dtype))  # a device may lack float64
 
 
 def indices_of(module: nn.Module) -> dict[str, Tensor]:
     found, start = {}, 0
-    for name, parameter in module.named_parameters():
+    for name, parameter in weights_of(module).items():
         found[name] = torch.arange(start, start := start + parameter.numel()).view(parameter.shape)
     return found
 
 
 def is_matrix(parameter: Tensor) -> bool:
     return sum(size > 1 for size in parameter.shape) > 1
+
+
+def matrices_of(module: nn.Module) -> list[Tensor]:
+    return list(filter(is_matrix, weights_of(module).values()))
+
+
+def lazy_widths(module: nn.Module) -> list[int]:
+    """The output width of each layer that awaits its first call."""
+    lazy = (part for part in module.modules() if any(map(is_lazy, part.parameters(recurse=False))))
+    return [
+        width for part in lazy if (width := vars(part).get("out_features") or vars(part).get("out_channels"))
+    ]
 
 
 def read(values: Tensor, places: Places) -> Weights:

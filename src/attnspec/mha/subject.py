@@ -1,6 +1,5 @@
 """A module as the laws see it: a scene in, tokens out, on whichever execution path."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,18 +12,21 @@ from attnspec.attention.inputs import Inputs, Window
 from attnspec.attention.oracle import visibility
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.compare import Bounded, as_float64
+from attnspec.core.copies import copy_of
 from attnspec.core.errors import AuditError, Misshapen, Undecided, assume
 from attnspec.core.evidence import randomness
 from attnspec.core.modules import ModuleSubject
 from attnspec.core.options import Options
+from attnspec.core.precision import CONVENTIONS
 from attnspec.core.subject import C
 from attnspec.core.torch_private import tree_map_only
 from attnspec.core.trial import subject_code
+from attnspec.core.weights import weights_of
 from attnspec.mha.calls import Caller, to_batch_first
 from attnspec.mha.cases import MhaCase, Scene
 from attnspec.mha.declared import declarations, declared, layers_in, without_dropout
-from attnspec.mha.oracle import Design, precision_for
-from attnspec.mha.storage import flattened, is_matrix, write
+from attnspec.mha.oracle import Design
+from attnspec.mha.storage import flattened, is_matrix, lazy_widths, matrices_of, write
 
 if TYPE_CHECKING:
     from attnspec.mha.formula import Formula
@@ -55,15 +57,17 @@ class MultiHead(ModuleSubject):
         "padding": ("keep", "block", "additive"),
         "window_edge": ("exclusive", "inclusive", "halved", "by_mask"),
         "grouping": ("blocks", "cycle"),
+        "float32_products": CONVENTIONS["float32_products"],
     }
     declarable = ("width", "heads", "window", "scale", "rotary_base")
     features = ("causal", "non_causal", "self", "context", "mask", "sample_mask", "bias", "padding")
 
     def __init__(self, module: Any, options: Options) -> None:
         super().__init__(module, options)
-        if not any(map(is_matrix, self.module.parameters())):
+        if not (matrices_of(self.module) or lazy_widths(self.module)):
             raise AuditError("The module holds no projection. Audit it with --as attention.")
         self.caller = Caller.of(self.module)
+        self.fill_unset()
         self.values = enlivened(self.module, MhaCase(seed=options.seed))  # of all its parameters
         self.loaded: dict[str, Tensor] = {}  # the values that each copy holds
         self.trainees: dict[str, nn.Module] = {}
@@ -164,10 +168,12 @@ class MultiHead(ModuleSubject):
         module = self.copy_in(dtype)
         if training:
             if dtype not in self.trainees:
-                self.trainees[dtype] = without_dropout(copy.deepcopy(module)).train()
+                self.trainees[dtype] = without_dropout(copy_of(module)).train()
             write(module := self.trainees[dtype], values)
         elif self.loaded.get(dtype) is not values:
-            write(module.requires_grad_(), values)
+            write(module, values)
+            for weight in weights_of(module).values():
+                weight.requires_grad_()
             self.loaded[dtype] = values
         return module
 
@@ -188,7 +194,9 @@ class MultiHead(ModuleSubject):
                 arguments[caller.roles["causal"]] = False  # the mask is no longer the triangle
             first = next(iter(arguments))
             with subject_code(arguments):
-                result = module(arguments[first], **{n: a for n, a in arguments.items() if n != first})
+                result = self.run(
+                    module, (arguments[first],), {n: a for n, a in arguments.items() if n != first}
+                )
             shape = arguments[caller.roles["x"]].shape
             outputs = [tensor for tensor in tensors_in(result) if tensor.shape[:-1] == shape[:-1]]
             if not outputs:
@@ -201,20 +209,21 @@ class MultiHead(ModuleSubject):
         """Of each sequence of tokens, and of all the "parameters" as one vector."""
         scene = scene.map(lambda tokens: tokens.clone().requires_grad_())
         output = self(case, scene, values, path)
-        parameters = {f".{name}": p for name, p in self.copy_in(case.dtype).named_parameters()}
-        found = Returned([output], scene.tokens | parameters).gradients({0: upstream.to(output.dtype)})
+        parameters = {f".{name}": p for name, p in weights_of(self.copy_in(case.dtype)).items()}
+        with sdpa_kernel(list(path.backends)):  # a checkpoint runs its forward pass again
+            found = Returned([output], scene.tokens | parameters).gradients({0: upstream.to(output.dtype)})
         return {"parameters": flattened([found.pop(name) for name in parameters])} | found
 
     def settled(self, case: MhaCase, scene: Scene, path: Path = PLAIN) -> Bounded:
         """The module's own output, and how far another right run may lie from it."""
-        run = within_noise(
+        run = self.within_noise(
             lambda scene: {"output": self(case, scene, path=path)}, case, scene, self.real(scene)
         )
         return run["output"]
 
     def rounding(self, case: MhaCase, scene: Scene, output: Tensor) -> Bounded:
         """The part of the noise that needs no second run, which a random module would inflate."""
-        return within_noise(lambda _: {"output": output}, case, scene, self.real(scene))["output"]
+        return self.within_noise(lambda _: {"output": output}, case, scene, self.real(scene))["output"]
 
     def unsteadiness(self, case: MhaCase) -> str | None:
         def output(seed: int) -> Tensor:
@@ -226,18 +235,23 @@ class MultiHead(ModuleSubject):
     def exercise(self, case: MhaCase) -> None:
         self(case, self.scene(case), path=Path(grad=True))
 
-
-def within_noise(
-    run: Callable[[Scene], dict[str, Tensor]], case: MhaCase, scene: Scene, judged: Tensor | None = None
-) -> dict[str, Bounded]:
-    """What `run` gives, bounded by how far it moves when the tokens err as much as rounding could."""
-    p, sizes = precision_for(case.torch_dtype), [max(tokens.shape) for tokens in scene.tokens.values()]
-    error = STORED_ROUNDINGS * p.u + (max(sizes) + case.length) * p.u_sum
-    where = torch.tensor(True) if judged is None else judged
-    nudged = scene.map(lambda x: x * (1 + error * case.normal("nudge", *x.shape).sign().to(x.dtype)))
-    exact, moved = ({name: as_float64(t) for name, t in run(s).items()} for s in (scene, nudged))
-    noise = max(largest(moved[name] - t, where) + error * largest(t, where) for name, t in exact.items())
-    return {name: Bounded(t, torch.full_like(t, 2 * noise + p.tiny)).only(where) for name, t in exact.items()}
+    def within_noise(
+        self,
+        run: Callable[[Scene], dict[str, Tensor]],
+        case: MhaCase,
+        scene: Scene,
+        judged: Tensor | None = None,
+    ) -> dict[str, Bounded]:
+        """What `run` gives, bounded by how far it moves when the tokens err as much as rounding could."""
+        p, sizes = self.precision(case.torch_dtype), [max(tokens.shape) for tokens in scene.tokens.values()]
+        error = STORED_ROUNDINGS * p.u + (max(sizes) + case.length) * p.u_sum
+        where = torch.tensor(True) if judged is None else judged
+        nudged = scene.map(lambda x: x * (1 + error * case.normal("nudge", *x.shape).sign().to(x.dtype)))
+        exact, moved = ({name: as_float64(t) for name, t in run(s).items()} for s in (scene, nudged))
+        noise = max(largest(moved[name] - t, where) + error * largest(t, where) for name, t in exact.items())
+        return {
+            name: Bounded(t, torch.full_like(t, 2 * noise + p.tiny)).only(where) for name, t in exact.items()
+        }
 
 
 def largest(tensor: Tensor, where: Tensor) -> float:
@@ -247,7 +261,7 @@ def largest(tensor: Tensor, where: Tensor) -> float:
 def enlivened(module: nn.Module, case: MhaCase) -> Tensor:
     """Values that let every part show: trained or initial weights can leave attention uniform, or unused."""
     values = []
-    for name, parameter in module.named_parameters():
+    for name, parameter in weights_of(module).items():
         noise = case.normal(name, *parameter.shape)
         if is_matrix(parameter):
             values.append(noise / max(parameter.shape[1:]) ** 0.5)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from attnspec.core import device
-from attnspec.core.defaults import our_defaults
+from attnspec.core.defaults import our_defaults, without_autocast
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
 from attnspec.report.model import Check, Profile, by_clause
@@ -22,7 +22,9 @@ from attnspec.run.diagnose import diagnose
 def like_a_worker(device_name: str = "cpu") -> Iterator[None]:
     device.require(device_name)
     with (
+        device.as_current(device_name),
         our_defaults(),
+        without_autocast(device_name),
         torch.random.fork_rng(devices=device.in_use()),
         warnings.catch_warnings(action="ignore"),
     ):

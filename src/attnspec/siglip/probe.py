@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from attnspec.core.backward import graph_of
 from attnspec.core.errors import AuditError, Discard, Rejected, Violation
 from attnspec.core.modules import evaluating_copy
 from attnspec.core.options import DTYPES, Options
 from attnspec.core.pace import detect_pace
 from attnspec.core.trial import trial
+from attnspec.core.weights import awaits_a_call, is_unset
+from attnspec.siglip import signature
 from attnspec.siglip.cases import SCALARS, SIZES, WIDTHS, SiglipCase
 from attnspec.siglip.ranks import RankedLoss
 from attnspec.siglip.ranks_seats import seated, takes_a_seat
@@ -23,10 +26,16 @@ ANCHOR = SiglipCase(n=8, width=16, rows="matched", t=3.0, bias=-1.0)
 PAIR_BY_PAIR_WORK = ANCHOR.but(n=33, width=64).work()
 
 
+def resembles(thing: Any) -> bool:
+    """A lazy layer will hold a matrix, which no loss does outside its towers."""
+    return has_towers(thing) or (not awaits_a_call(thing) and signature.resembles(thing))
+
+
 def bind(function: Any, options: Options) -> Loss:
     original = evaluating_copy(WithoutTowers(function) if has_towers(function) else function, options.device)
     original = seated(original, rank=0, size=1)
     loss = RankedLoss(original, options)
+    loss.allow_for_tf32()
     candidates = [slots for slots in placements(original) if not takes_a_seat(slots.values())]
     anchor, candidates = find_anchor(loss, original, candidates)
     detect_reading(loss, original, candidates, anchor)
@@ -129,26 +138,24 @@ def misfit(loss: Loss, case: SiglipCase) -> float:
 
 
 def learn_start(loss: Loss, original: Any) -> None:
-    if all(slot.owned for slot in loss.slots.values()):
-        with torch.no_grad():
-            loss.start = {role: float(getattr(*slot.holder(original))) for role, slot in loss.slots.items()}
-    else:
+    if not all(slot.owned for slot in loss.slots.values()):
         loss.limits.refuse("own_scalars", because="its caller owns the temperature or the bias")
+        return
+    held = {role: getattr(*slot.holder(original)) for role, slot in loss.slots.items()}
+    if any(isinstance(value, torch.Tensor) and is_unset(value) for value in held.values()):
+        loss.limits.refuse("own_scalars", because="it holds a temperature or a bias that looks uninitialised")
+        return
+    with torch.no_grad():
+        loss.start = {role: float(value) for role, value in held.items()}
 
 
 def graph_size(loss: Loss, case: SiglipCase) -> int:
     """The operations that autograd records: a measure of cost that is the same on every machine."""
     try:
         with trial(case):
-            pending: list[Any] = [loss(loss.batch(case), loss.learnable).raw.grad_fn]
+            return len(graph_of(loss(loss.batch(case), loss.learnable).raw))
     except (Rejected, Violation):
         return 0
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return len(seen)
 
 
 def learn_limits(loss: Loss, anchor: SiglipCase) -> None:

@@ -13,6 +13,7 @@ from attnspec.core import precision
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.boundary import Boundary
 from attnspec.core.compare import Bounded, assert_within
+from attnspec.core.copies import drop_history
 from attnspec.core.errors import Misshapen, Rejected, assume
 from attnspec.core.options import FRAMEWORKS, PACES, Options
 from attnspec.core.signatures import REQUIRED, parameters_of, signature_of
@@ -88,6 +89,7 @@ class Loss(Subject):
         return next(filter(self.limits.allow, ("float64", "float32", "float16", "bfloat16")))
 
     def __call__(self, batch: Batch, wrt: Collection[str] = (), chunk: int | None = None) -> "Result":
+        drop_history(self.function)
         given = {name: value.to(self.options.device, copy=True) for name, value in vars(batch).items()}
         for role, slot in self.slots.items():
             given[role] = self.placed(slot, given[role])

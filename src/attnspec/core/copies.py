@@ -1,0 +1,54 @@
+"""Copies of a module, whatever it has kept from earlier calls."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+
+class CopyingAnyTensor(TorchFunctionMode):
+    """`deepcopy` refuses a tensor that has a history, and a lazy buffer that has no values yet."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__:
+            tensor, memo = args
+            if is_lazy(tensor):
+                lazy: Any = type(tensor)
+                return lazy(tensor.requires_grad, tensor.device, tensor.dtype)
+            if not tensor.is_leaf:
+                return copy.deepcopy(tensor.detach(), memo)
+        return func(*args, **(kwargs or {}))
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    with CopyingAnyTensor():
+        return copy.deepcopy(module)
+
+
+def drop_history(thing: object) -> None:
+    """Cut our copy loose from earlier backward passes, whose freed graphs a cache would lead back into."""
+    for part in thing.modules() if isinstance(thing, nn.Module) else ():
+        for parameter in part.parameters(recurse=False):
+            parameter.grad = None
+        detach_inside(vars(part))
+
+
+def detach_inside(holder: dict[Any, Any] | list[Any], depth: int = 3) -> None:
+    """Three levels reach a buffer, and the tensors in a list of pairs. Any limit ends a cycle."""
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, Tensor):
+            if value.grad_fn is not None:
+                holder[key] = value.detach()
+        elif not depth or isinstance(value, nn.Module):
+            continue
+        elif isinstance(value, dict | list):
+            if value:
+                detach_inside(value, depth - 1)
+        elif type(value) is tuple and any(isinstance(part, Tensor) for part in value):
+            detach_inside(parts := list(value), depth - 1)
+            holder[key] = tuple(parts)

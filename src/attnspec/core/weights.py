@@ -1,0 +1,41 @@
+"""Which parameters of a module are weights, and which of those hold no values yet."""
+
+import re
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+# No initialiser or training run leaves a learnt weight outside these, and stray bits mostly do.
+SMALLEST, LARGEST_LEARNT = 1e-30, 1e3
+LARGEST_FROZEN = 1e8  # a frozen parameter may be a constant, such as a rotary base
+GAIN = re.compile(r"(weight|scale|gain|gamma|temperature|\bg)$")
+
+
+def weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Integers index or count, and a lazy layer that no call has reached has no shape."""
+    return {name: p for name, p in module.named_parameters() if p.is_floating_point() and not is_lazy(p)}
+
+
+def awaits_a_call(thing: object) -> bool:
+    return isinstance(thing, nn.Module) and any(map(is_lazy, [*thing.parameters(), *thing.buffers()]))
+
+
+def is_unset(weight: Tensor) -> bool:
+    """Whether it looks like what `torch.empty` left for a checkpoint to overwrite."""
+    values = weight.detach().cpu().float()
+    size, largest = values.abs(), LARGEST_LEARNT if weight.requires_grad else LARGEST_FROZEN
+    if ((size == 0) | ((size >= SMALLEST) & (size <= largest))).all():
+        return False
+    levels = torch.unique(values)
+    is_mask = not weight.requires_grad and len(levels) == 2 and levels[0] < -1 and levels[1] == 0
+    return not is_mask
+
+
+def fill_unset(module: nn.Module) -> list[str]:
+    """Give such weights neutral values, 1 for a gain and 0 for the rest, and return their names."""
+    unset = {name: weight for name, weight in weights_of(module).items() if is_unset(weight)}
+    for name, weight in unset.items():
+        is_gain = weight.squeeze().ndim <= 1 and GAIN.search(name)
+        weight.detach().fill_(1 if is_gain else 0)
+    return list(unset)
