@@ -14,6 +14,7 @@ What attnspec finds in released libraries. This command writes the page, from [i
 
 `.ci/run` builds that environment and runs the command with `--check`, which leaves out the row under
 `torch.compile`. Only CPU backends were run ({hardware}), so nothing here speaks for a GPU kernel.
+`python -m field.gpu` writes [the page for GPUs](field-gpu.md).
 
 ## Verdicts
 

@@ -1,8 +1,6 @@
-"""What a GPU changes. Its arithmetic is imitated here, and the real backends run where there is one."""
+"""What a GPU's arithmetic changes, imitated on a CPU."""
 
-import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
@@ -32,13 +30,3 @@ def test_sums_in_a_new_order_on_every_call_conform():
         return scaled_dot_product_attention(q, k[..., order, :], v[..., order, :])
 
     attnspec.assert_conforms(like_atomics, effort="quick")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
-def test_a_fused_backend_conforms(backend):
-    def attention(query, key, value, is_causal=False):
-        with sdpa_kernel(getattr(SDPBackend, backend)):
-            return scaled_dot_product_attention(query, key, value, is_causal=is_causal)
-
-    attnspec.assert_conforms(attention, device="cuda")
