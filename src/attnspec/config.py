@@ -89,14 +89,14 @@ class Config:
 
 
 def located(target: str, root: Path) -> str:
-    file, separator, name = target.partition(".py:")
-    return f"{(root / file).resolve()}{separator}{name}" if separator else target
+    match = re.fullmatch(r"(.+?\.(?:py|ipynb)):(.*)", target, re.DOTALL)
+    return f"{(root / match[1]).resolve()}:{match[2]}" if match else target
 
 
 def name_of(subject: Any) -> str:
     """A name that suits a file and pytest's -k."""
     text = subject if isinstance(subject, str) else getattr(subject, "__name__", type(subject).__name__)
-    return re.sub(r"\W+", "_", text.replace(".py:", ":")).strip("_")
+    return re.sub(r"\W+", "_", re.sub(r"\.(py|ipynb):", ":", text)).strip("_")
 
 
 def find_config(start: Path) -> Config:

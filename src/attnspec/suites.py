@@ -64,9 +64,9 @@ class Candidate:
 
     @cached_property
     def kind(self) -> str:
-        from attnspec.run.bind import kind_of
+        from attnspec.run.bind import callable_as_usual, kind_of
 
-        return self.options.kind or kind_of(self.thing, self.options)
+        return self.options.kind or kind_of(callable_as_usual(self.thing, self.options), self.options)
 
     @cached_property
     def laws(self) -> list[Law]:

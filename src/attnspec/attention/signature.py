@@ -5,7 +5,14 @@ from typing import Any
 
 from attnspec.attention.apis import APIS, apis_like
 from attnspec.core.errors import AuditError
-from attnspec.core.signatures import REQUIRED, assign_roles, keyword_only, parameters_of, takes_any_keyword
+from attnspec.core.signatures import (
+    REQUIRED,
+    assign_roles,
+    keyword_only,
+    parameters_of,
+    positional_only,
+    takes_any_keyword,
+)
 
 TENSORS = {
     "q": "q query queries xq query_states",
@@ -87,6 +94,13 @@ def read_signature(function: Any, like: str | None) -> Signature:
     if "causal" in roles and "mask" in roles["causal"] and not isinstance(defaults[roles["causal"]], bool):
         roles.setdefault("mask", roles.pop("causal"))  # a tensor, not a switch
     rest = [name for name in defaults if name not in roles.values()]
+    # transformers' functions take their layer first. An optional `module`, such as flax's, is another thing.
+    if (
+        (module := roles.get("module"))
+        and defaults[module] is not REQUIRED
+        and module != next(iter(defaults))
+    ):
+        del roles["module"]
     named = assign_roles(dict.fromkeys(rest), TENSORS)
     roles |= named if len(named) == 3 else dict(zip(TENSORS, rest, strict=False))
     unknown = [name for name in rest if name not in roles.values() and defaults[name] is REQUIRED]
@@ -95,5 +109,6 @@ def read_signature(function: Any, like: str | None) -> Signature:
         name = getattr(function, "__name__", "your_function")
         raise AuditError(f"Cannot tell {problem}. {WRAPPER.format(name=name)}")
     order = list(defaults)
-    positional = order[: 1 + max(order.index(roles[tensor]) for tensor in TENSORS)]
+    by_position = [*(roles[tensor] for tensor in TENSORS), *positional_only(function)]
+    positional = order[: 1 + max(map(order.index, by_position))]
     return Signature(defaults, roles, [n for n in positional if n not in keyword_only(function)], fixed, apis)

@@ -1,11 +1,9 @@
-"""Loads `file.py:name` or `package.module:name`, where the name may be a call, or `hf:NAME_OR_FOLDER`."""
+"""Loads `file.py:name`, `lesson.ipynb:name` or `package.module:name`, or `hf:NAME_OR_FOLDER`."""
 
 import ast
 import importlib
-import importlib.util
 import inspect
 import re
-import sys
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +11,13 @@ from types import ModuleType
 from typing import Any
 
 from attnspec.core.errors import AuditError
+from attnspec.core.loading.packages import import_file as import_file
+from attnspec.core.loading.packages import import_named
+from attnspec.core.loading.scripts import USED, Script, is_installed, sparing_scripts
 from attnspec.core.options import require_one_of
 
-TARGET = re.compile(r"(?P<source>.+?\.py|[\w.]+):(?P<expression>.+)", re.DOTALL)
+FILES = (".py", ".ipynb")
+TARGET = re.compile(r"(?P<source>.+?\.(?:py|ipynb)|[\w.]+):(?P<expression>.+)", re.DOTALL)
 EXPRESSION_PARTS = (
     *(ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Attribute, ast.Load, ast.Constant),
     *(ast.Tuple, ast.List, ast.Dict, ast.UnaryOp, ast.USub),
@@ -40,9 +42,9 @@ def parse(target: str) -> tuple[str, ast.Expression] | Pretrained:
             raise AuditError("hf: needs a model's name or folder, such as hf:distilbert/distilgpt2.")
         return Pretrained(str(Path(name).expanduser()) if name.startswith("~") else name)
     if not (match := TARGET.fullmatch(target.strip())):
-        raise AuditError(f"{target!r} is not a target. Write file.py:name or package.module:name.")
+        raise AuditError(f"{target!r} is not a target. Write file.py:name, file.ipynb:name or module:name.")
     source = match["source"]
-    if source.endswith(".py") and not Path(source).expanduser().is_file():
+    if source.endswith(FILES) and not Path(source).expanduser().is_file():
         raise AuditError(f"There is no file {source}. Paths start from {Path.cwd()}.")
     try:
         expression = ast.parse(match["expression"].strip(), mode="eval")
@@ -53,73 +55,87 @@ def parse(target: str) -> tuple[str, ast.Expression] | Pretrained:
     return source, expression
 
 
+@dataclass(frozen=True)
+class Loaded:
+    thing: Any
+    module: ModuleType
+    borrowed: set[str]  # the names in the target that are torch's, and not the file's
+    scripts: list[Script]  # the files that ran only in part
+
+    def notes(self) -> list[str]:
+        return [note for script in self.scripts for note in script.notes()]
+
+
+latest: Loaded | None = None
+
+
 def load(target: str) -> Any:
-    if isinstance(parsed := parse(target), Pretrained):
-        return parsed
-    source, expression = parsed
+    parsed = parse(target)
+    return parsed if isinstance(parsed, Pretrained) else load_from(target, *parsed).thing
+
+
+def notes_on_loading(thing: Any) -> list[str]:
+    """What was skipped, if `thing` is the target that was loaded last."""
+    return latest.notes() if latest and latest.thing is thing else []
+
+
+def load_from(target: str, source: str, expression: ast.Expression) -> Loaded:
+    global latest
+    USED.clear()
     try:
-        module = import_file(Path(source).expanduser()) if source.endswith(".py") else import_named(source)
-        names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
-        for name in sorted(names):
-            if not hasattr(module, name):
-                public = [n for n, value in vars(module).items() if callable(value) and n[0] != "_"]
-                require_one_of(f"name in {source}:", name, public)
-        scope = {name: getattr(module, name) for name in names}
-        return eval(compile(expression, "<target>", "eval"), {"__builtins__": {}}, scope)
+        is_file = source.endswith(FILES)
+        module = import_file(Path(source).expanduser(), whole=False) if is_file else import_named(source)
+        names = sorted({node.id for node in ast.walk(expression) if isinstance(node, ast.Name)})
+        if isinstance(script := getattr(module.__spec__, "loader", None), Script):
+            script.provide(names)
+        scope = {name: getattr(module, name) for name in names if hasattr(module, name)}
+        borrowed = {"torch"} & set(names) - scope.keys()
+        scope |= {name: importlib.import_module(name) for name in borrowed}
+        for name in (name for name in names if name not in scope):
+            public = [n for n, value in vars(module).items() if callable(value) and n[0] != "_"]
+            require_one_of(f"name in {source}:", name, public)
+        with sparing_scripts():
+            thing = eval(compile(expression, "<target>", "eval"), {"__builtins__": {}}, scope)
     except AuditError:
         raise
     except (Exception, SystemExit) as error:
-        raise AuditError(f"Loading {target} failed: {explained(error)}") from None
+        # What it lacks may be a file that a skipped line would have written.
+        skipped = [note for script in USED.values() for note in script.notes() if isinstance(error, OSError)]
+        raise AuditError("\n".join([f"Loading {target} failed: {explained(error)}", *skipped])) from None
+    latest = Loaded(thing, module, borrowed, list(USED.values()))
+    return latest
 
 
-def import_named(name: str) -> ModuleType:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
-    return importlib.import_module(name)
+def autograd_function(thing: Any) -> Any:
+    """The `autograd.Function` that `thing` is, or whose `apply` it is; else None."""
+    import torch
+
+    owner = thing.__self__ if inspect.ismethod(thing) and thing.__name__ == "apply" else thing
+    return owner if inspect.isclass(owner) and issubclass(owner, torch.autograd.Function) else None
 
 
-def import_file(path: Path) -> ModuleType:
-    """Import it as its own programs would: beside its siblings, and inside its package."""
-    path = path.resolve()
-    root = path.parent
-    package: list[str] = []
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, package = root.parent, [root.name, *package]
-    sys.path.insert(0, str(root))
-    sys.path.extend([str(path.parent), str(Path.cwd())])
-    name = ".".join([*package, path.stem.replace(".", "_")])
-    if (loaded := sys.modules.get(name)) is not None:
-        if getattr(loaded, "__file__", None) == str(path):
-            return loaded
-        name += "_target"  # such as a user's own random.py
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
+def is_factory(thing: Any) -> bool:
+    if inspect.isclass(thing):
+        return not autograd_function(thing)
+    return inspect.isfunction(thing) and needs_no_arguments(thing)
 
 
 def instantiate(thing: Any) -> Any:
     """Call a class or a factory; leave anything else as it is."""
     if not callable(thing):
         raise AuditError(f"The target is a {type(thing).__name__}, which cannot be called.")
-    if inspect.isclass(thing) and hasattr(thing, "apply") and hasattr(thing, "backward"):
-        raise AuditError(f"{thing.__name__} is an autograd function. Audit the function that applies it.")
-    if inspect.isclass(thing) or (inspect.isfunction(thing) and needs_no_arguments(thing)):
-        try:
+    if not is_factory(thing):
+        return thing
+    try:
+        with sparing_scripts():
             return instantiate(thing())
-        except AuditError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise AuditError(
-                f"{thing.__name__}() failed: {explained(error)}\n"
-                f"If it needs arguments, put them in the target: 'file.py:{thing.__name__}(32, 4)'."
-            ) from None
-    return thing
+    except AuditError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise AuditError(
+            f"{thing.__name__}() failed: {explained(error)}\n"
+            f"If it needs arguments, put them in the target: 'file.py:{thing.__name__}(32, 4)'."
+        ) from None
 
 
 def needs_no_arguments(function: Any) -> bool:
@@ -135,5 +151,9 @@ def explained(error: BaseException) -> str:
     ours = str(Path(__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [f for f in frames if not f.filename.startswith((ours, "<")) and "importlib" not in f.filename]
-    place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {error}{place}"
+    if not theirs:
+        return f"{type(error).__name__}: {error}"
+    last = next((f for f in reversed(theirs) if not is_installed(Path(f.filename))), theirs[-1])
+    script = USED.get(Path(last.filename))
+    place = script.place(last.lineno or 1) if script else f"line {last.lineno}"
+    return f"{type(error).__name__}: {error} ({last.filename}, {place})"

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from types import ModuleType
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -12,6 +13,18 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 def loaded_dynamo() -> ModuleType | None:
     """The compiler behind `torch.compile`, if something has already paid for its import."""
     return sys.modules.get("torch._dynamo")
+
+
+def schema_of(function: object) -> torch.FunctionSchema | None:
+    """The declared arguments of an operator or of TorchScript. Of overloads, the default or the first."""
+    if isinstance(function, torch.library.CustomOpDef):
+        function = function._opoverload
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        overloads = function.overloads()  # type: ignore[no-untyped-call]
+        function = getattr(function, "default" if "default" in overloads else overloads[0])
+    if isinstance(function, torch._ops.OpOverload):
+        return function._schema
+    return function.schema if isinstance(function, torch.ScriptFunction | torch.ScriptMethod) else None  # type: ignore[union-attr]
 
 
 def is_view(tensor: Tensor) -> bool:

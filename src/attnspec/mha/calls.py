@@ -81,6 +81,8 @@ class Caller:
         sources = laid_out.sources or (laid_out.x,) * len(self.sources) * self.needs_sources
         named = {self.roles[role]: value for role, value in given.items() if role in self.roles}
         named |= {self.roles["x"]: laid_out.x, **dict(zip(self.sources, sources, strict=False))}
+        first, default = next(iter(self.defaults.items()))
+        named.setdefault(first, None if default is REQUIRED else default)  # it goes by position
         return {n: named.get(n) for n, default in self.defaults.items() if n in named or default is REQUIRED}
 
     def masks(self, scene: Scene, conventions: Mapping[str, str], turn: int) -> dict[str, Tensor]:

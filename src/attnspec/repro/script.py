@@ -8,43 +8,85 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from attnspec.core import adapters
 from attnspec.core.errors import AuditError
+from attnspec.core.loading import effects, names, notebooks, packages, scripts, slices
 from attnspec.core.subject import Subject
-from attnspec.core.targets import Pretrained, import_file, instantiate, load, parse
+from attnspec.core.targets import FILES, Loaded, Pretrained, autograd_function, instantiate, load_from, parse
 from attnspec.report.model import Check
 from attnspec.repro import prelude
 from attnspec.repro.decoders import pretrained_model
 from attnspec.repro.program import Unwritable
 
-MODULES = "base64 copy faulthandler importlib lzma multiprocessing os random sys tempfile types"
+MODULES = (
+    "base64 copy faulthandler importlib inspect lzma multiprocessing os pathlib random sys tempfile types"
+)
 TOLD = ("clause", "detail", "diagnosis")
 LOADING = "# The subject. Edit these lines to try another version.\n"
 
 
 class InSource(ast.NodeTransformer):
+    def __init__(self, borrowed: set[str]) -> None:
+        self.borrowed = borrowed
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        return ast.Attribute(ast.Name("source"), node.id)
+        return node if node.id in self.borrowed else ast.Attribute(ast.Name("source"), node.id)
 
 
 def loading(target: str, subject: Subject) -> tuple[str, Any]:
     """The lines that leave the target in `subject`, and what they leave there."""
     try:
-        parsed, thing = parse(target), load(target)
-        built = instantiate(thing)
+        if isinstance(parsed := parse(target), Pretrained):
+            lines, built = pretrained_model(parsed.name, subject)
+            return LOADING + lines, built
+        source, expression = parsed
+        loaded = load_from(target, source, expression)
+        built = instantiate(loaded.thing)
     except AuditError as error:
         raise Unwritable(str(error)) from None
-    if isinstance(parsed, Pretrained):
-        lines, built = pretrained_model(parsed.name, subject)
-        return LOADING + lines, built
-    module, expression = parsed
-    root = Path.cwd()
-    if module.endswith(".py"):
-        path = Path(module).expanduser().resolve()
-        module = import_file(path).__name__
-        root = path.parents[module.count(".")]
-    spelt = ast.unparse(InSource().visit(expression)) + "()" * (built is not thing)
-    lines = f"sys.path.insert(0, {str(root)!r})\nsource = importlib.import_module({module!r})\n"
-    return f"{LOADING}{lines}subject = {spelt}\n{bridge(subject)}", built
+    spelt = ast.unparse(InSource(loaded.borrowed).visit(expression)) + "()" * (built is not loaded.thing)
+    return f"{importing(source, loaded)}subject = {spelt}\n{adapting(built)}{bridge(subject)}", built
+
+
+def importing(source: str, loaded: Loaded) -> str:
+    """A plain import, where that does just what the audit did."""
+    name, is_whole = loaded.module.__name__, not (loaded.notes() or scripts.any_work_was_skipped())
+    if source.endswith(FILES):
+        file = Path(source).expanduser().resolve()
+        root, *others = packages.search_path(file)
+        is_plain = is_whole and file == root.joinpath(*name.split(".")).with_suffix(".py")
+        call = f"import_file(pathlib.Path({str(file)!r}), whole=False)"
+    else:
+        root, others, is_plain, call = Path.cwd(), [], is_whole, f"import_named({name!r})"
+    paths = f"sys.path.insert(0, {str(root)!r})\n"
+    paths += f"sys.path += {list(map(str, others))!r}\n" if others else ""
+    if is_plain:
+        return f"{LOADING}{paths}source = importlib.import_module({name!r})\n"
+    return f"{carried_loader()}\n\n{LOADING}{paths}source = loader().{call}\n"
+
+
+def carried_loader() -> str:
+    """The loader itself, since a list of lines to skip would be stale once the subject is fixed."""
+    parts = []
+    for module in (names, effects, slices, notebooks, scripts, packages):
+        for node in ast.parse(inspect.getsource(module)).body[1:]:
+            if not (isinstance(node, ast.ImportFrom) and str(node.module).startswith("attnspec")):
+                parts.append(re.sub(r"\n\s*\n", "\n", ast.unparse(node)))
+    parts.append("return types.SimpleNamespace(import_file=import_file, import_named=import_named)")
+    about = '"""Runs only what the subject needs of its file. Nothing in here bears on the fault."""'
+    return "def loader():\n" + textwrap.indent("\n".join([about, *parts]), "    ") + "\n"
+
+
+def adapting(built: Any) -> str:
+    if function := autograd_function(built):
+        owner = "subject" if function is built else "subject.__self__"
+        return f"\n{inspect.getsource(adapters.applied)}\n\nsubject = applied({owner})\n"
+    if isinstance(built, torch.nn.Module) and any(map(adapters.first_keyword, built.modules())):
+        helpers = map(inspect.getsource, (adapters.first_keyword, adapters.take_first_by_position))
+        return "\n\n".join(["", *helpers, "take_first_by_position(subject)\n"])
+    return ""
 
 
 def bridge(subject: Subject) -> str:

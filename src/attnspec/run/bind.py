@@ -9,17 +9,27 @@ from typing import Any
 
 import torch
 
+from attnspec.core.adapters import applied, first_keyword, take_first_by_position
 from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
+from attnspec.core.modules import evaluating_copy
 from attnspec.core.options import KINDS, Options
 from attnspec.core.subject import Subject
-from attnspec.core.targets import instantiate, load
+from attnspec.core.targets import autograd_function, instantiate, load, notes_on_loading
 from attnspec.report.model import Profile
 
 
 def package_of(kind: str) -> Any:
     """Each kind's package offers `resembles(thing)` and `bind(thing, options)`."""
     return importlib.import_module(f"attnspec.{kind}")
+
+
+def callable_as_usual(thing: Any, options: Options) -> Any:
+    if function := autograd_function(thing):
+        return applied(function)
+    if isinstance(thing, torch.nn.Module) and any(map(first_keyword, thing.modules())):
+        take_first_by_position(thing := evaluating_copy(thing, options.device))
+    return thing
 
 
 def kind_of(thing: Any, options: Options) -> str:
@@ -33,17 +43,21 @@ def kind_of(thing: Any, options: Options) -> str:
 
 
 def bind(thing: Any, options: Options) -> Subject:
+    notes = notes_on_loading(thing)
     torch.default_generator.manual_seed(options.seed % 2**63)  # every worker builds the same weights
     with their_defaults():
         thing = instantiate(thing)
+    thing = callable_as_usual(thing, options)
     kind = kind_of(thing, options)
     if options.against is not None:
         if kind != "decoder":
             raise AuditError(f"--against compares two decoders, and this target is of kind {kind}.")
         torch.default_generator.manual_seed(options.seed % 2**63)
         original = load(options.against) if isinstance(options.against, str) else options.against
-        options = replace(options, against=instantiate(original))
+        notes += [note for note in notes_on_loading(original) if note not in notes]
+        options = replace(options, against=callable_as_usual(instantiate(original), options))
     subject: Subject = package_of(kind).bind(thing, options)
+    subject.notes += notes
     return subject
 
 

@@ -47,7 +47,7 @@ def guess_roles(attend: Attend, anchor: AttentionCase) -> None:
 
 
 def trials_for(name: str, default: Any) -> Trials:
-    if not isinstance(default, int | float | tuple | None):
+    if name == "module" or not isinstance(default, int | float | tuple | None):
         return {}
     if isinstance(default, bool):
         return SWITCHES
