@@ -1,6 +1,7 @@
 """Code loads as people keep it, and only what the target needs of it runs."""
 
 import json
+import os
 import subprocess
 import sys
 from inspect import getsource
@@ -27,7 +28,7 @@ from support import bound, check_clause
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr("os.environ", {**__import__("os").environ})
+    monkeypatch.setattr("os.environ", {**os.environ})
     before = set(sys.modules)
     yield
     NAMED.clear()
@@ -97,7 +98,7 @@ DEPENDENCIES = {
     "environment": "import os\nos.environ.setdefault('SEVEN', '7')\ndef f(): return int(os.getenv('SEVEN'))",
     "path": "import sys\nsys.path.append('far')\nfrom away import X\ndef f(): return X",
     "patch": "import sibling\nfrom sibling import f\nsibling.X = int('7')",
-    "patcher": "import sibling\nfrom sibling import f\nsibling.use_seven()",
+    "patcher": "import sibling\nfrom sibling import f\nsibling.seven()",
     "fallback": "try:\n  from nowhere import X\nexcept ImportError:\n  X = int('7')\ndef f(): return X",
     "star": "from math import *\nX = floor(7.5)\ndef f(): return X",
     "by name": "X = int('7')\ndef f(): return globals()['X']",
@@ -114,7 +115,7 @@ DEPENDENCIES = {
 
 @pytest.mark.parametrize("name", DEPENDENCIES)
 def test_what_the_target_depends_on_runs_and_the_rest_does_not(name):
-    sibling = "X = 1\ndef f(): return X\ndef use_seven():\n  global X\n  X = 7"
+    sibling = "X = 1\ndef f(): return X\ndef seven():\n  global X\n  X = 7"
     script = DEPENDENCIES[name] + "\nopen('ran', 'w').close()"
     write({"script.py": script, "sibling.py": sibling, "far/away.py": "X = 7"})
     assert load("script.py:f")() == 7
@@ -152,6 +153,12 @@ def test_a_training_loop_does_not_run_and_is_reported(target):
     model = load(target)
     assert model.weight.tolist() == [[1, 1]] and not Path("ran").exists()
     assert notes_on_loading(model) == ["Skipped in lesson.py: lines 13-18."]
+
+
+def test_training_is_known_when_it_is_written_in_another_file():
+    engine = "def go(net):\n  net.loss.backward()\nclass Net:\n  def improve(self): go(self)"
+    write({"engine.py": engine, "s.py": "from engine import Net, go\nnet = Net()\ngo(net)\nnet.improve()"})
+    assert notes_on_loading(load("s.py:net")) == ["Skipped in s.py: lines 3-4."]
 
 
 def test_a_second_target_of_one_file_gets_what_it_needs():

@@ -38,6 +38,6 @@ def take_first_by_position(module: torch.nn.Module) -> None:
     for part in module.modules():
         if name := first_keyword(part):
             part.register_forward_pre_hook(
-                lambda _, args, kwargs, name=name: ((), {name: args[0], **kwargs}) if args else None,  # type: ignore[misc]
+                lambda _, args, kwargs, name=name: ((), {name: args[0], **kwargs}) if args else None,
                 with_kwargs=True,
             )

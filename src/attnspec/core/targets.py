@@ -11,9 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from attnspec.core.errors import AuditError
+from attnspec.core.loading.effects import is_installed
 from attnspec.core.loading.packages import import_file as import_file
 from attnspec.core.loading.packages import import_named
-from attnspec.core.loading.scripts import USED, Script, is_installed, sparing_scripts
+from attnspec.core.loading.scripts import USED, Script, sparing_scripts
 from attnspec.core.options import require_one_of
 
 FILES = (".py", ".ipynb")

@@ -6,6 +6,7 @@ from types import ModuleType
 
 import torch
 from torch import Tensor, nn
+from torch._library.custom_ops import CustomOpDef
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -17,14 +18,14 @@ def loaded_dynamo() -> ModuleType | None:
 
 def schema_of(function: object) -> torch.FunctionSchema | None:
     """The declared arguments of an operator or of TorchScript. Of overloads, the default or the first."""
-    if isinstance(function, torch.library.CustomOpDef):
+    if isinstance(function, CustomOpDef):
         function = function._opoverload
     if isinstance(function, torch._ops.OpOverloadPacket):
         overloads = function.overloads()  # type: ignore[no-untyped-call]
         function = getattr(function, "default" if "default" in overloads else overloads[0])
     if isinstance(function, torch._ops.OpOverload):
         return function._schema
-    return function.schema if isinstance(function, torch.ScriptFunction | torch.ScriptMethod) else None  # type: ignore[union-attr]
+    return function.schema if isinstance(function, torch.ScriptFunction | torch.ScriptMethod) else None  # type: ignore[return-value]
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -1,11 +1,14 @@
 """What a statement may do besides binding names: change an object, change the process, or do a script's work.
 
-The file's own functions are read. Those from elsewhere are judged by what they are called.
+The user's own functions are read. Those of libraries are judged by what they are called.
 """
 
 import ast
+import contextlib
 import re
+import sysconfig
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from attnspec.core.loading.names import (
     Definition,
@@ -50,6 +53,7 @@ ONLY_LOOKS = re.compile(
     r"|(assert|test|check|plot|bench|do_bench)\w*|allclose|equal|(grad)+check|opcheck|size|item|keys|numel"
 )
 DISPLAYS = ("matplotlib", "seaborn", "plotly", "altair", "pandas", "IPython", "wandb", "tqdm", "logging")
+ARGUMENTS = "<arguments>"
 PROCESS = "<process>"  # stands for all state outside the file
 
 
@@ -60,15 +64,27 @@ class Effects:
     trains_or_saves: bool = False
     chore: bool = False
 
+    def add_work(self, other: "Effects") -> None:
+        self.trains_or_saves |= other.trains_or_saves
+        self.chore |= other.chore
+
     @property
     def works(self) -> bool:
         return self.trains_or_saves or self.chore
 
 
+def is_installed(file: Path) -> bool:
+    in_packages = {"site-packages", "dist-packages"} & set(file.parts)
+    return bool(in_packages) or file.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
+
+
 class Reader:
     """Reads a file's statements in order, and remembers which names stand for parts of which."""
 
-    def __init__(self, tree: ast.Module) -> None:
+    def __init__(self, tree: ast.Module, file: Path, others: "dict[Path, Reader] | None" = None) -> None:
+        self.file = file
+        self.others = {} if others is None else others  # the user's files that have been read
+        self.homes: dict[str, Reader | None] = {}
         self.imports: dict[str, str] = {}
         self.functions: dict[str, list[Function]] = {}  # what calling each name may run
         self.methods: dict[str, list[Function]] = {}
@@ -99,6 +115,44 @@ class Reader:
         elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant) and node.value.value:
             self.inert |= bound_by(node)
 
+    def home_of(self, name: str) -> "Reader | None":
+        """The user's file that an imported dotted name comes from."""
+        module = name.strip(".").rpartition(".")[0]
+        if module not in self.homes:
+            folders = [*self.file.parents, *(up / "src" for up in self.file.parents), Path.cwd()]
+            bases = [folder.joinpath(*module.split(".")) for folder in folders if module]
+            files = (file for base in bases for file in (Path(f"{base}.py"), base / "__init__.py"))
+            file = next((file for file in files if file.is_file() and not is_installed(file)), None)
+            if file and file not in self.others:
+                with contextlib.suppress(SyntaxError):  # which its import will report
+                    self.others[file] = Reader(ast.parse(file.read_bytes()), file, self.others)
+            self.homes[module] = self.others.get(file) if file else None
+        return self.homes[module]
+
+    def of_imported(self, name: str) -> Effects | None:
+        """What a function from another of the user's files does. `ARGUMENTS` stands for what it is given."""
+        home, passed = self.home_of(name), set()
+        verb = name.rpartition(".")[2]
+        while home and verb not in home.functions and verb in home.imports and home not in passed:
+            passed.add(home)  # it only hands the name on
+            name = home.imports[verb]
+            home, verb = home.home_of(name), name.rpartition(".")[2]
+        if not (home and verb in home.functions):
+            return None
+        found = Effects()
+        for function in home.functions[verb]:
+            inside, parameters = home.of_function(function), set(arguments_of(function))
+            found.add_work(inside)
+            found.changes |= {ARGUMENTS} if inside.changes & parameters - {"self", "cls"} else set()
+            found.changes |= (
+                {PROCESS} if inside.assigns or home.lasting(inside.changes - parameters) else set()
+            )
+        return found
+
+    def lasting(self, names: set[str]) -> bool:
+        """Whether a change to one of these could matter to a computation."""
+        return any(self.imports.get(name, name).partition(".")[0] not in DISPLAYS for name in names)
+
     def is_foreign(self, name: str) -> bool:
         """Imported, perhaps by a star, or built in."""
         return name in self.imports or name not in self.own
@@ -122,11 +176,10 @@ class Reader:
     def of_statement(self, statement: ast.stmt) -> Effects:
         found = self.of_nodes(list(executed(statement)), self.aliases)
         shared = {name for name in found.changes if self.is_foreign(name)}
-        if any(self.imports.get(name, name).partition(".")[0] not in DISPLAYS for name in shared):
+        if self.lasting(shared):
             found.changes.add(PROCESS)
         # A seed inside a demonstration is no reason to run the demonstration.
-        is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
-        if is_call and "seed" in dotted(statement.value).rpartition(".")[2]:  # type: ignore[attr-defined]
+        if isinstance(statement, ast.Expr) and "seed" in dotted(statement.value).rpartition(".")[2]:
             found.changes.add(PROCESS)
         found.changes -= shared - {PROCESS}
         return found
@@ -189,25 +242,34 @@ class Reader:
         name = self.imports.get(root, root) + dot + rest
         verb, is_method = name.rpartition(".")[2], isinstance(callee, ast.Attribute)
         is_foreign = bool(root) and self.is_foreign(root) and root not in self.functions
-        arguments = {holder for argument in given for holder in self.holders(argument)}
-        arguments = {n for n in arguments if verb == "setattr" or not (n in self.inert or self.is_foreign(n))}
-        found.trains_or_saves |= bool(TRAINS_OR_SAVES.search(name))
-        found.trains_or_saves |= is_foreign and bool(TRAINING_FUNCTION.fullmatch(verb))
-        found.chore |= bool(CHORE.search(name))
+        every = {holder for argument in given for holder in self.holders(argument)}
+        arguments = {n for n in every if verb == "setattr" or not (n in self.inert or self.is_foreign(n))}
+        found.add_work(
+            Effects(trains_or_saves=bool(TRAINS_OR_SAVES.search(name)), chore=bool(CHORE.search(name)))
+        )
         if name in ("exec", "globals.update"):
             found.assigns.add("*")
             return
+        if root in self.imports and is_foreign and (imported := self.of_imported(name)):
+            found.add_work(imported)
+            found.changes |= (imported.changes & {PROCESS}) | (
+                every if ARGUMENTS in imported.changes else set()
+            )
+            return
+        found.trains_or_saves |= is_foreign and bool(TRAINING_FUNCTION.fullmatch(verb))
+        if is_method and not is_foreign:  # its class may be in another of the user's files
+            for home in filter(None, map(self.home_of, self.imports.values())):
+                for method in home.methods.get(verb, ()) if for_effect and not verb.startswith("__") else ():
+                    found.add_work(home.of_function(method))
         own = [] if is_foreign else (self.methods if is_method else self.functions).get(verb, [])
         for function in own:
-            inside, parameters = self.of_function(function), arguments_of(function)
-            found.trains_or_saves |= inside.trains_or_saves
-            found.chore |= inside.chore
+            inside, parameters = self.of_function(function), set(arguments_of(function))
+            found.add_work(inside)
             found.assigns |= inside.assigns
-            found.changes |= inside.changes - set(parameters)
-            changed = inside.changes & set(parameters)
-            if changed - {"self", "cls"}:
-                found.changes |= {holder for argument in given for holder in self.holders(argument)}
-            if changed & {"self", "cls"} and is_method:
+            found.changes |= inside.changes - parameters
+            if inside.changes & parameters - {"self", "cls"}:
+                found.changes |= every
+            if inside.changes & {"self", "cls"} and is_method:
                 found.changes |= self.holders(callee)
         if name.startswith("torch.library."):
             found.changes |= set() if verb == "opcheck" else {PROCESS}

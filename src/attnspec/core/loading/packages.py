@@ -9,7 +9,8 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from attnspec.core.loading.scripts import NAMED, Script, is_installed, sparing_scripts
+from attnspec.core.loading.effects import is_installed
+from attnspec.core.loading.scripts import NAMED, Script, sparing_scripts
 
 ROOT_MARKS = (".git", "pyproject.toml", "setup.py")
 ABSOLUTE_IMPORT = re.compile(rb"^\s*(?:from|import) +(\w+)", re.MULTILINE)

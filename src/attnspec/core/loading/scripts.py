@@ -7,7 +7,6 @@ import contextlib
 import linecache
 import re
 import sys
-import sysconfig
 from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source
@@ -15,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from attnspec.core.loading.effects import is_installed
 from attnspec.core.loading.notebooks import Notebook
 from attnspec.core.loading.slices import Slicer, lines_of
 
@@ -32,7 +32,7 @@ class Script(SourceFileLoader):
         self.notebook = Notebook.read(file) if file.suffix == ".ipynb" else None
         self.text = "\n".join(self.notebook.lines) if self.notebook else decode_source(file.read_bytes())
         tree = ast.parse(self.text, self.path)
-        self.slicer = Slicer(tree)
+        self.slicer = Slicer(tree, file)
         futures = (n for n in tree.body if isinstance(n, ast.ImportFrom) and n.module == "__future__")
         postponed = any(one.name == "annotations" for node in futures for one in node.names)
         self.flags = __future__.annotations.compiler_flag * postponed
@@ -142,7 +142,7 @@ class Script(SourceFileLoader):
             if used := ", ".join(sorted(names & self.settled)):
                 notes.append(f"The target reads {used}, which the skipped {self.place(line)} would have set.")
         if reasons := list(dict.fromkeys(self.failed.values())):
-            notes[0] += f" Some failed, and the target does not name them ({reasons[0]})."
+            notes[0] += f" Some of these were tried, and failed ({reasons[0]})."
         return notes
 
     def listed(self, spans: list[tuple[int, int]]) -> str:
@@ -177,11 +177,6 @@ class OnDemand(ModuleType):
         if not isinstance(value, ModuleType):  # which the import of a submodule sets on its package
             getattr(self, name, None)  # so that the file's own value does not come later, and win
         super().__setattr__(name, value)
-
-
-def is_installed(file: Path) -> bool:
-    in_packages = {"site-packages", "dist-packages"} & set(file.parts)
-    return bool(in_packages) or file.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
 
 
 def any_work_was_skipped() -> bool:

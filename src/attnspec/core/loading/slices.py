@@ -5,6 +5,7 @@ import builtins
 import copy
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from attnspec.core.loading.effects import PROCESS, Reader
 from attnspec.core.loading.names import Definition, Import, bound_by, executed, read_by
@@ -35,8 +36,8 @@ def is_main_guard(node: ast.AST) -> bool:
 
 
 class Slicer:
-    def __init__(self, tree: ast.Module) -> None:
-        self.reader = Reader(tree)
+    def __init__(self, tree: ast.Module, file: Path) -> None:
+        self.reader = Reader(tree, file)
         self.work: dict[Lines, set[str]] = {}  # what never runs, with the names that it would have bound
         self.statements = [self.described(node) for node in self.without_work(tree.body)]
         self.names = {name for statement in self.statements for name in statement.binds}
