@@ -240,7 +240,10 @@ CALLABLES = """
     op = torch.library.custom_op("loading::op", plain, mutates_args=())
     open("ran", "w").close()
 """
-OPERATORS = ["op", "torch.ops.loading.op", "torch.ops.loading.op.default"]
+OPERATORS = [  # the first call of one imports the compiler
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in ("op", "torch.ops.loading.op", "torch.ops.loading.op.default")
+]
 
 
 @pytest.mark.parametrize("name", ["Old", "Old.apply", "New", "scripted", "scripted_layer", *OPERATORS])

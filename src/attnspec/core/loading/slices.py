@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from attnspec.core.loading.effects import PROCESS, Reader
-from attnspec.core.loading.names import Definition, Import, bound_by, executed, read_by
+from attnspec.core.loading.names import Definition, Import, bound_by, dotted, executed, read_by
 
 READS_ANY_NAME = {"globals", "eval", "exec"}
 Lines = tuple[int, int]
@@ -22,7 +22,7 @@ class Statement:
     changes: set[str] = field(default_factory=set)
     reads: set[str] = field(default_factory=set)
     reads_later: set[str] = field(default_factory=set)  # in its functions
-    harmless: bool = False  # it only imports or defines, so it is tried even if nothing needs it
+    harmless: bool = False  # so it is tried even if nothing needs it
     trains_or_saves: bool = False
 
 
@@ -33,6 +33,15 @@ def lines_of(node: ast.stmt) -> Lines:
 def is_main_guard(node: ast.AST) -> bool:
     tests = ("__name__ == '__main__'", "'__main__' == __name__")
     return isinstance(node, ast.If) and ast.unparse(node.test).split(" and ")[0] in tests
+
+
+def is_harmless(node: ast.stmt) -> bool:
+    """It only imports, defines, names or prints."""
+    is_optional_import = isinstance(node, ast.Try | ast.If) and all(isinstance(n, Import) for n in node.body)
+    if is_optional_import or isinstance(node, Definition):
+        return True
+    acts = (ast.Call, ast.For, ast.While, ast.With, ast.Raise, ast.Assert, ast.Delete, ast.Await)
+    return all(dotted(inner) == "print" for inner in executed(node) if isinstance(inner, acts))
 
 
 class Slicer:
@@ -70,15 +79,12 @@ class Slicer:
         return node
 
     def described(self, node: ast.stmt) -> Statement:
-        effects, binds, nodes = self.reader.of_statement(node), bound_by(node), list(executed(node))
+        effects, binds = self.reader.of_statement(node), bound_by(node)
         is_certain = isinstance(node, ast.Assign | Definition | Import) or (
             isinstance(node, ast.AnnAssign) and node.value is not None
         )
         # `import a.b` adds to what `import a.c` bound.
         is_certain &= not (isinstance(node, ast.Import) and any("." in one.name for one in node.names))
-        acts = (ast.Call, ast.For, ast.While, ast.With, ast.Raise, ast.Assert, ast.Delete, ast.Await)
-        only_imports = isinstance(node, ast.Try | ast.If) and isinstance(node.body[0], Import)
-        is_quiet = isinstance(node, Definition) or not any(isinstance(inner, acts) for inner in nodes)
         changes = set() if effects.trains_or_saves else effects.changes
         if isinstance(node, ast.AugAssign):
             changes |= binds
@@ -88,7 +94,7 @@ class Slicer:
             binds if is_certain else set(),
             changes,
             *read_by(node),
-            harmless=(is_quiet or (only_imports and len(node.body) == 1)) and not effects.works,  # type: ignore[attr-defined]
+            harmless=is_harmless(node) and not effects.works,
             trains_or_saves=effects.trains_or_saves and not isinstance(node, Definition),
         )
 
