@@ -107,6 +107,10 @@ DEPENDENCIES = {
     "args = p.parse_args()\ndef f(): return args.x",
     "beside a save": "import torch\nd = dict(x=1)\nif d:\n  d['x'] = 7\n  torch.save(d, 'ran')\n"
     "def f(): return d['x']",
+    "library": "import torch\nlib = torch.library.Library('sliced', 'FRAGMENT')\nlib.define('n() -> int')\n"
+    "N = int('7')\nlib.impl('n', lambda: N, 'CompositeExplicitAutograd')\n"
+    "def f(): return torch.ops.sliced.n()",
+    "in place": "import torch\nw = torch.ones(1)\nwith torch.no_grad():\n  w.mul_(7)\ndef f(): return w.item()",
     "weights": "import torch\nm = torch.nn.Linear(1, 1, bias=False)\n"
     "_ = m.load_state_dict({'weight': torch.ones(1, 1)})\n"
     "for p in m.parameters():\n  torch.nn.init.constant_(p, 7 * p.item())\ndef f(): return m.weight.item()",

@@ -93,8 +93,7 @@ def load_from(target: str, source: str, expression: ast.Expression) -> Loaded:
         borrowed = {"torch"} & set(names) - scope.keys()
         scope |= {name: importlib.import_module(name) for name in borrowed}
         for name in (name for name in names if name not in scope):
-            public = [n for n, value in vars(module).items() if callable(value) and n[0] != "_"]
-            require_one_of(f"name in {source}:", name, public)
+            refuse_unknown(name, source, module)
         with sparing_scripts():
             thing = eval(compile(expression, "<target>", "eval"), {"__builtins__": {}}, scope)
     except AuditError:
@@ -105,6 +104,16 @@ def load_from(target: str, source: str, expression: ast.Expression) -> Loaded:
         raise AuditError("\n".join([f"Loading {target} failed: {explained(error)}", *skipped])) from None
     latest = Loaded(thing, module, borrowed, list(USED.values()))
     return latest
+
+
+def refuse_unknown(name: str, source: str, module: ModuleType) -> None:
+    public = [n for n, value in vars(module).items() if callable(value) and n[0] != "_"]
+    try:
+        require_one_of(f"name in {source}:", name, public)
+    except AuditError as unknown:
+        failures = [error for script in USED.values() for error in script.failed.values()]
+        causes = [f"A statement in it failed: {explained(error)}" for error in failures[:1]]
+        raise AuditError("\n".join([str(unknown), *causes])) from None
 
 
 def autograd_function(thing: Any) -> Any:

@@ -37,7 +37,7 @@ class Script(SourceFileLoader):
         postponed = any(one.name == "annotations" for node in futures for one in node.names)
         self.flags = __future__.annotations.compiler_flag * postponed
         self.ran: dict[int, dict[str, Any]] = {}  # each statement that ran, with what it bound
-        self.failed: dict[int, str] = {}  # of those that nothing needed
+        self.failed: dict[int, BaseException] = {}  # of those that nothing needed
         self.settled: set[str] = set()  # names that have their last value
         self.end = len(self.slicer.statements)  # or the running statement, for a circular import to stop at
 
@@ -84,7 +84,7 @@ class Script(SourceFileLoader):
                 if self.slicer.can_run(index, self.ran):
                     self.run(index)
             except (Exception, SystemExit) as error:
-                self.failed[index] = f"{type(error).__name__}: {error}".splitlines()[0]
+                self.failed[index] = error
 
     def run(self, index: int) -> None:
         statement = self.slicer.statements[index]
@@ -141,8 +141,9 @@ class Script(SourceFileLoader):
         for (line, _), names in self.slicer.work.items():
             if used := ", ".join(sorted(names & self.settled)):
                 notes.append(f"The target reads {used}, which the skipped {self.place(line)} would have set.")
-        if reasons := list(dict.fromkeys(self.failed.values())):
-            notes[0] += f" Some of these were tried, and failed ({reasons[0]})."
+        if error := next(iter(self.failed.values()), None):
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            notes[0] += f" Some of these were tried, and failed ({reason})."
         return notes
 
     def listed(self, spans: list[tuple[int, int]]) -> str:
