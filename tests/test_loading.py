@@ -110,7 +110,7 @@ DEPENDENCIES = {
     "library": "import torch\nlib = torch.library.Library('sliced', 'FRAGMENT')\nlib.define('n() -> int')\n"
     "N = int('7')\nlib.impl('n', lambda: N, 'CompositeExplicitAutograd')\n"
     "def f(): return torch.ops.sliced.n()",
-    "in place": "import torch\nw = torch.ones(1)\nwith torch.no_grad():\n  w.mul_(7)\ndef f(): return w.item()",
+    "in place": "import torch\nw = torch.ones(())\nwith torch.no_grad():\n  w.mul_(7)\ndef f(): return w",
     "weights": "import torch\nm = torch.nn.Linear(1, 1, bias=False)\n"
     "_ = m.load_state_dict({'weight': torch.ones(1, 1)})\n"
     "for p in m.parameters():\n  torch.nn.init.constant_(p, 7 * p.item())\ndef f(): return m.weight.item()",
