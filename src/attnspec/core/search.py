@@ -7,7 +7,7 @@ from typing import Any
 import hypothesis
 from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
-from hypothesis.database import InMemoryExampleDatabase, choices_to_bytes
+from hypothesis.database import InMemoryExampleDatabase
 
 from attnspec.core.cases import Axes
 
@@ -38,7 +38,7 @@ def simplest(paths: Axes, fails: Callable[[Row], bool]) -> Row:
     """Each path lists a field's values, from the simplest to the one that is known to fail."""
     best: Row = {}
 
-    @hypothesis.settings(SETTINGS, database=StartFrom(paths), phases=[Phase.reuse, Phase.shrink])
+    @hypothesis.settings(SETTINGS, database=InMemoryExampleDatabase(), phases=[Phase.reuse, Phase.shrink])
     @hypothesis.seed(0)
     @hypothesis.given(st.tuples(*(st.integers(0, len(path) - 1) for path in paths.values())))
     def search(steps: tuple[int, ...]) -> None:
@@ -47,20 +47,12 @@ def simplest(paths: Axes, fails: Callable[[Row], bool]) -> Row:
             raise StillFails
 
     with contextlib.suppress(StillFails):
+        # A byte for each path picks its end. The failure is saved to the database, where `search` starts.
+        search.hypothesis.fuzz_one_input(bytes(len(path) - 1 for path in paths.values()))  # type: ignore[attr-defined]
+    with contextlib.suppress(StillFails):
         search()
     return best
 
 
 class StillFails(Exception):
     pass
-
-
-class StartFrom(InMemoryExampleDatabase):
-    """Offers the end of every path as a saved failure. The spare choice marks it as not yet shrunk."""
-
-    def __init__(self, paths: Axes) -> None:
-        super().__init__()
-        self.choices = choices_to_bytes([*(len(path) - 1 for path in paths.values()), 0])
-
-    def fetch(self, key: bytes) -> list[bytes]:
-        return [self.choices]
