@@ -17,6 +17,10 @@ EVERYTHING = (
 @law("attention.value_width", attention_cases(needs="value_width", value_width=[1, 2, 5, 16, 24, 128]))
 @law("attention.grouping", attention_cases(needs="gqa", group=[2, 3, 4, 8], kv_heads=[1, 2, 3, 4]))
 @law("attention.scale", attention_cases(needs="scale", scale=SCALES, draws=20))
+@law(  # a scale that is not positive turns over a -inf that it meets
+    "attention.scale",
+    attention_cases(needs="scale causal", **FEW | {"bias": None}, scale=SCALES, causal=True, draws=0),
+)
 @law("attention.bias", attention_cases(needs="bias", **BIASED, draws=20))
 @law(
     "attention.bias",

@@ -1,8 +1,13 @@
 """Shortcuts that the engine's tests share."""
 
+import contextlib
+import io
 import subprocess
 import sys
 
+import pytest
+
+from attnspec.cli import app
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
 from attnspec.report.model import merged
@@ -26,3 +31,11 @@ def check_clause(thing, clause, **options):
 def run_cli(*arguments, cwd=None):
     command = [sys.executable, "-P", "-m", "attnspec", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, timeout=300)
+
+
+def run_here(*arguments):
+    """Like `run_cli`, without the cost of a new process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ended:
+        app(list(map(str, arguments)))
+    return subprocess.CompletedProcess(arguments, ended.value.code, out.getvalue(), err.getvalue())

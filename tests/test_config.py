@@ -5,9 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from attnspec.cli import app
 from attnspec.config import find_config
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import discover
@@ -15,6 +13,7 @@ from attnspec.core.options import options_from
 from attnspec.report.files import write_reproducers
 from attnspec.report.model import Check, Report
 from attnspec.report.text import coverage
+from support import run_here
 
 ROOT = Path(__file__).parents[1]
 GUIDE = (ROOT / "docs/properties.md").read_text()
@@ -33,7 +32,7 @@ def block(language, page=GUIDE):
 
 
 def audit(*arguments):
-    return CliRunner().invoke(app, ["audit", *arguments], catch_exceptions=False)
+    return run_here("audit", *arguments)
 
 
 @pytest.fixture
@@ -48,6 +47,7 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_bare_audit_runs_every_target_with_the_guides_property(project):
     (project / "pyproject.toml").write_text("""
 [tool.attnspec]
@@ -59,7 +59,7 @@ targets = [
 ]
 """)
     ran = audit(*QUICK, "--json", "out.json", "--html", "out.html", "--repro", "scripts")
-    assert ran.exit_code == 1 and "missing_f: There is no file missing.py" in ran.stderr
+    assert ran.returncode == 1 and "missing_f: There is no file missing.py" in ran.stderr
     assert ran.stdout.split()[-7:] == [
         *("missing_f", "not", "audited", "known", "violates", "mine_attention", "conforms")
     ]
@@ -70,6 +70,7 @@ targets = [
     assert "VIOLATES" in Path("out.known.html").read_text() and Path("scripts/known").is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "outcome"), [("attention", "passed"), ("shifted", "failed")])
 def test_the_guides_property_runs_under_pytest(pytester, target, outcome):
     pytester.makepyprojecttoml(block("toml").replace(":attention", f":{target}") + 'effort = "quick"')
@@ -82,7 +83,7 @@ def test_the_guides_property_runs_under_pytest(pytester, target, outcome):
 def test_a_broken_property_file_exits_2_with_its_line(project):
     (project / "laws/test_broken.py").write_text("import attnspec\n\nno_such_name\n")
     ran = audit(*QUICK)
-    assert ran.exit_code == 2 and "test_broken.py, line 3" in ran.stderr and "NameError" in ran.stderr
+    assert ran.returncode == 2 and "test_broken.py, line 3" in ran.stderr and "NameError" in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_a_folder_without_usable_laws_is_refused(tmp_path, source, message):
 def test_a_bad_file_exits_2_with_the_cause(project, lines, message):
     (project / "pyproject.toml").write_text(f"[tool.attnspec]\n{lines}\n")
     ran = audit()
-    assert ran.exit_code == 2 and message in ran.stderr
+    assert ran.returncode == 2 and message in ran.stderr
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_a_bad_file_exits_2_with_the_cause(project, lines, message):
 )
 def test_bad_usage_exits_2(project, arguments):
     ran = audit(*arguments)
-    assert ran.exit_code == 2 and ran.stderr and not ran.stdout
+    assert ran.returncode == 2 and ran.stderr and not ran.stdout
 
 
 def test_the_manuals_file_is_read_as_windows_saves_it(tmp_path, monkeypatch):

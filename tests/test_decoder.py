@@ -53,6 +53,7 @@ class SecondLayerForgets(correct.Rotary):
         return (keys <= queries) & ((keys >= queries[0]) | (layer == 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "clause", "words"),
     [

@@ -22,11 +22,13 @@ def blocks(language):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_python_example_runs(code):
     exec(compile(code, "<example>", "exec"), {"__name__": "example"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [block for block in blocks("sh") if "attnspec " in block.values[0]])
 def test_a_command_gives_the_exit_status_that_it_says(code, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")

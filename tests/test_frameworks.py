@@ -32,7 +32,8 @@ def test_five_lines_of_numpy_conform_and_every_conversion_is_told():
     assert report.conventions["framework"] == "numpy"
     assert report["attention.strides"].status == "pass"
     assert report["attention.gradients"].status == "unsupported"
-    assert any("float32 inputs it returns float64" in note for note in report.notes)
+    promotes = (np.ones(1, np.float32) / np.sqrt(2)).dtype == np.float64  # as NumPy does from version 2
+    assert any("float32 inputs it returns float64" in note for note in report.notes) == promotes
 
 
 def test_numpy_code_that_half_works_on_tensors_gets_arrays():
@@ -46,6 +47,7 @@ def test_a_write_into_a_numpy_input_is_seen():
     assert attnspec.audit(defined(source), effort="quick")["attention.inputs_unchanged"].status == "fail"
 
 
+@pytest.mark.slow
 def test_a_numpy_fault_is_named_and_gets_a_reproducer(tmp_path):
     (file := tmp_path / "mine.py").write_text(FIVE_LINES.replace("np.sqrt(q.shape[-1])", "q.shape[-1]"))
     ran = run_cli("audit", f"{file}:attention", "--effort", "quick", "--jobs", 1, "--repro", tmp_path / "out")
@@ -71,12 +73,14 @@ def test_a_numpy_siglip_loss_conforms_and_its_wrong_divisor_is_named():
     assert "n²" in wrong["siglip.loss"].diagnosis
 
 
+@pytest.mark.slow
 def test_a_jitted_jax_siglip_loss_conforms_with_its_gradients():
     jax = pytest.importorskip("jax")
     report = attnspec.assert_conforms(jax.jit(siglip_in(jax.numpy)), effort="quick")
     assert report.conventions["framework"] == "jax" and report["siglip.tower_gradients"].status == "pass"
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_backward_pass_of_jax_attention_is_found():
     jax = pytest.importorskip("jax")
 

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import tomllib
 
 import pytest
 
@@ -14,6 +15,7 @@ KINDS = [module.name for module in pkgutil.iter_modules(gallery.__path__) if mod
 ENTRIES = [entry for kind in KINDS for entry in entries(kind)]
 RIGHT = [entry for entry in ENTRIES if not entry.fault]
 FAULTY = [entry for entry in ENTRIES if entry.fault]
+CAUGHT_BY = tomllib.loads((ROOT / "tests/gallery/caught_by.toml").read_text())
 
 
 def name_of(entry):
@@ -24,6 +26,7 @@ def findings(report):
     return [f"{c.clause} {c.status}: {c.detail}" for c in report.checks if c.status in ("fail", "hazard")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", RIGHT, ids=name_of)
 def test_a_right_entry_conforms(entry):
     report = audit_until_failure(entry)
@@ -35,8 +38,16 @@ def test_a_right_entry_conforms(entry):
 
 @pytest.mark.parametrize("entry", FAULTY, ids=name_of)
 def test_a_faulty_entry_is_caught(entry):
-    report = audit_until_failure(entry)
+    clauses = [clause for clause, names in CAUGHT_BY.items() if entry.name in names.split()]
+    report = audit_until_failure(entry, clauses=clauses)
     assert worst_finding(report) == entry.expect, (entry.cause, findings(report))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", [entry for entry in FAULTY if entry.expect == "hazard"], ids=name_of)
+def test_a_hazard_breaks_no_clause_that_must_hold(entry):
+    report = audit_until_failure(entry)
+    assert report.verdict == "conforms", findings(report)
 
 
 def test_every_target_loads_its_subject(monkeypatch):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from itertools import combinations, product
 
+import pytest
 import torch
 
 from attnspec.attention import attention_cases
@@ -42,6 +43,7 @@ def test_no_axis_is_long_enough_for_hypothesis_to_mix_in_harvested_constants():
     assert max(map(len, axes)) < 100
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_cases_whatever_is_imported(tmp_path):
     (tmp_path / "constants.py").write_text(f"NUMBERS = {list(range(-300, 300))}\n")
     script = """

@@ -45,6 +45,7 @@ def is_still_there(fault):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "clause", "fault"),
     [

@@ -51,6 +51,7 @@ def test_a_refusal_does_not_leave_a_compiled_function_uncompiled():
     assert check_clause(compiled, "attention.output", settings={"pace": "compiled"}).status == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "status", "words"), [("attention", 0, "Left out"), ("faulty_attention", 1, "keys > 64")]
 )

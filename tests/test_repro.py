@@ -45,10 +45,11 @@ FAULTS = [
 
 def found(kind, name, clause):
     entry = next(entry for entry in entries(kind) if entry.name == name)
-    [check] = audit_until_failure(entry, clauses=[clause]).checks
+    [check] = audit_until_failure(entry, clauses=[clause], shrunk=True).checks
     return entry, check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name", "clause"), FAULTS)
 def test_it_fails_on_the_fault_and_passes_on_the_twin(kind, name, clause):
     script, problem = outcome(*found(kind, name, clause))
@@ -91,6 +92,7 @@ def attend(q, k, v, scale=None):
 """
 
 
+@pytest.mark.slow
 def test_state_that_the_audit_left_behind_is_rebuilt_by_the_script(tmp_path):
     subject, script = tmp_path / "remembers.py", tmp_path / "script.py"
     subject.write_text(REMEMBERS.format(line="scale = scales.setdefault(q.dtype, scale)"))
@@ -100,6 +102,7 @@ def test_state_that_the_audit_left_behind_is_rebuilt_by_the_script(tmp_path):
     assert subprocess.run([sys.executable, "-B", script], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_an_hf_target_gets_a_script_that_carries_its_config(tmp_path):
     transformers = pytest.importorskip("transformers")
     transformers.BertConfig(is_decoder=False).save_pretrained(tmp_path)  # it sees the future
@@ -134,6 +137,7 @@ def attend(q, k, v):
 """
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_script_for_a_crash_that_passes_once_it_is_fixed(tmp_path):
     subject = tmp_path / 'it\'s "mine"' / "my attention.py"
     subject.parent.mkdir()

@@ -117,6 +117,7 @@ def test_a_loss_that_works_pair_by_pair_is_spared_large_batches():
     assert bind(loss, Options()).limits.most_work < 64**2 < bind(correct.dense, Options()).limits.most_work
 
 
+@pytest.mark.slow
 def test_the_loss_inside_a_transformers_model_conforms():
     transformers = pytest.importorskip("transformers")
     tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

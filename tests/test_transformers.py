@@ -16,6 +16,7 @@ def saved(folder, architecture, **changes):
     return f"hf:{folder}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gpt2", "mixtral", "gemma2"])
 def test_an_architecture_conforms(architecture, tmp_path):
     report = audit(load(saved(tmp_path, architecture)), effort="quick")

@@ -12,14 +12,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from typer.testing import CliRunner
 
-from attnspec.cli import app
 from attnspec.vectors import export as exporting
 from attnspec.vectors.catalogue import recipes
 from attnspec.vectors.check import check
 from attnspec.vectors.manifest import read_manifest
 from attnspec.vectors.selection import FEATURES, PLAIN
+from support import run_here
 
 # Both were written by the first release of the format. Add lines to the ledger, but change neither.
 SAMPLE, LEDGER = Path(__file__).parent / "vectors/sample", Path(__file__).parent / "vectors/ledger.txt"
@@ -30,12 +29,12 @@ LOSS = "siglip-trace-single-log-raw-float32"
 
 
 def vectors(*arguments):
-    return CliRunner().invoke(app, ["vectors", *map(str, arguments)], catch_exceptions=False)
+    return run_here("vectors", *arguments)
 
 
 def refusal(*arguments):
     ran = vectors(*arguments)
-    assert (ran.exit_code, ran.stdout) == (2, "")
+    assert (ran.returncode, ran.stdout) == (2, "")
     return ran.stderr
 
 
@@ -102,7 +101,7 @@ def one_thread():
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
     folder = tmp_path_factory.mktemp("everything")
-    assert vectors("export", folder).exit_code == 0
+    assert vectors("export", folder).returncode == 0
     return read_manifest(folder)
 
 
@@ -169,7 +168,7 @@ def test_an_id_keeps_its_meaning(everything):
     ],
 )
 def test_a_filter_only_leaves_cases_out(everything, few, tmp_path, options, kept):
-    assert vectors("export", tmp_path, *options).exit_code == 0
+    assert vectors("export", tmp_path, *options).returncode == 0
     offered = {recipe.id for recipe in exporting.recipes()}
     assert read_manifest(tmp_path).cases == [c for c in everything.cases if c["id"] in offered and kept(c)]
 
@@ -195,7 +194,7 @@ def test_an_empty_selection_writes_nothing(few, tmp_path):
 def test_an_export_replaces_an_earlier_one_and_nothing_else(few, tmp_path):
     folder = shutil.copytree(SAMPLE, tmp_path / "vectors")
     (folder / "notes.txt").write_text("mine")
-    assert vectors("export", folder).exit_code == 0
+    assert vectors("export", folder).returncode == 0
     files = {"notes.txt", "README.md", "manifest.json", "manifest.schema.json"}
     assert set(map(str, contents(folder))) == files | {case["file"] for case in read_manifest(folder).cases}
 
@@ -232,7 +231,7 @@ def test_a_full_disk_leaves_no_half_written_folder(few, tmp_path, monkeypatch):
 
 def test_the_first_format_still_opens(results):
     ran = vectors("check", SAMPLE, results, "--strict")
-    assert (ran.exit_code, ran.stdout.split()[0]) == (0, "CONFORMS")
+    assert (ran.returncode, ran.stdout.split()[0]) == (0, "CONFORMS")
 
 
 @pytest.mark.parametrize("error", [1e-3, torch.nan, torch.inf])
@@ -241,7 +240,7 @@ def test_one_wrong_element_is_reported(results, tmp_path, error):
     output[0, 0, 1, 0] += error
     np.save(results / f"{CAUSAL}.output.npy", output.numpy())
     ran = vectors("check", SAMPLE, results, "--json", tmp_path / "r.json", "--html", tmp_path / "r.html")
-    assert ran.exit_code == 1
+    assert ran.returncode == 1
     assert "output[0, 0, 1, 0] is" in ran.stdout and CAUSAL in (tmp_path / "r.html").read_text()
     checks = json.loads((tmp_path / "r.json").read_text())["checks"]
     assert [c["counterexample"]["failing_ids"] for c in checks if c["status"] == "fail"] == [[CAUSAL]]
@@ -249,14 +248,14 @@ def test_one_wrong_element_is_reported(results, tmp_path, error):
 
 def test_a_hazard_fails_only_when_strict(results):
     np.save(results / f"{EMPTY}.output.npy", taken_out(results, EMPTY).numpy() * np.nan)
-    assert [vectors("check", SAMPLE, results, *how).exit_code for how in ([], ["--strict"])] == [0, 1]
+    assert [vectors("check", SAMPLE, results, *how).returncode for how in ([], ["--strict"])] == [0, 1]
 
 
 def test_a_missing_result_is_no_pass(results):
     np.save(results / f"{GRADIENTS}.output.npy", taken_out(results, GRADIENTS).numpy())
     (results / f"{EMPTY}.safetensors").rename(results / "misspelt.safetensors")
     ran = vectors("check", SAMPLE, results)
-    assert (ran.exit_code, ran.stdout.split()[0]) == (2, "INCONCLUSIVE")
+    assert (ran.returncode, ran.stdout.split()[0]) == (2, "INCONCLUSIVE")
     assert all(
         text in ran.stdout for text in (GRADIENTS, EMPTY, "misspelt.safetensors", "missing for 2 of 5")
     )
@@ -287,13 +286,13 @@ def test_bfloat16_arrives_in_many_forms(results, spell):
             np.save(results / f"{BFLOAT}.output.npy", spelt)
         else:
             save_file({"output": spelt}, results / f"{BFLOAT}.safetensors")
-        assert vectors("check", SAMPLE, results).exit_code == status
+        assert vectors("check", SAMPLE, results).returncode == status
 
 
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_a_loss_may_have_one_axis(results, shape):
     np.save(results / f"{LOSS}.loss.npy", taken_out(results, LOSS, "loss").numpy().reshape(shape))
-    assert vectors("check", SAMPLE, results).exit_code == 0
+    assert vectors("check", SAMPLE, results).returncode == 0
 
 
 def saved(path, tensor):
@@ -383,7 +382,7 @@ def for_c(tmp_path_factory):
     """Exported by the command in the example's own comment."""
     folder, source = tmp_path_factory.mktemp("for_c"), C_SOURCE.read_text()
     options = source.partition("attnspec vectors export vectors")[2].partition("cc ")[0]
-    assert vectors("export", folder, *(word for word in options.split() if word not in "*\\")).exit_code == 0
+    assert vectors("export", folder, *(word for word in options.split() if word not in "*\\")).returncode == 0
     return read_manifest(folder)
 
 

@@ -15,7 +15,7 @@ def bound(entry, **options):
         return bind(entry.subject, Options(**options, **entry.options))
 
 
-def audits_until_failure(entry, seeds, *, effort="standard", clauses=None):
+def audits_until_failure(entry, seeds, *, effort="standard", clauses=None, shrunk=False):
     """For each seed, the report on `entry` up to its first failing law, over all clauses or those named."""
     subject = bound(entry, seed=seeds[0], effort=effort)
     laws = [law for law in discover() if law.kind == subject.kind and law.clause in (clauses or [law.clause])]
@@ -26,7 +26,7 @@ def audits_until_failure(entry, seeds, *, effort="standard", clauses=None):
         by_clause = {}
         with like_a_worker():
             for law in laws:
-                by_clause.setdefault(law.clause, []).append(result := check(law, subject))
+                by_clause.setdefault(law.clause, []).append(result := check(law, subject, shrunk=shrunk))
                 if result.status == "fail":
                     laws.sort(key=lambda other, failed=law: other is not failed)
                     break

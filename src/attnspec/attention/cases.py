@@ -208,7 +208,11 @@ class AttentionCase(Case):
         if name == "dtype":  # a wider one runs out of range too, at larger scores
             return [("scores", "large"), ("group", 2), ("kv_heads", 2)]
         hiding = {"causal": True, "window": (1, 0), "mask": "random", "padding": "left", "lengths": "keys"}
-        return list(hiding.items()) if name in hiding else [("group", 2), ("kv_heads", 2)]
+        if name in hiding:
+            return list(hiding.items())
+        more_heads: list[tuple[str, Any]] = [("group", 2), ("kv_heads", 2)]
+        # A causal first query sees one key, however many there are.
+        return [*more_heads, ("causal", True)] if name == "keys" else more_heads
 
     def uses(self, name: str, off: Any) -> bool:
         return super().uses(name, off) or (name == "bias" and self.additive_mask)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from attnspec.core.torch_private import loaded_dynamo
+from attnspec.core.torch_private import loaded_dynamo, recompile_limits
 
 MOST_COMPILED = 10_000  # forms of call; by default it runs all past the eighth eagerly
 
@@ -15,7 +15,7 @@ def compiling_every_call() -> Iterator[None]:
         return
     traced = dynamo.utils.counters["frames"]["total"]
     try:
-        with dynamo.config.patch(recompile_limit=MOST_COMPILED, accumulated_recompile_limit=MOST_COMPILED):
+        with dynamo.config.patch(dict.fromkeys(recompile_limits(dynamo), MOST_COMPILED)):
             yield
     except Exception:
         if dynamo.utils.counters["frames"]["total"] != traced:

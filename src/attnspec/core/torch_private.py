@@ -28,6 +28,12 @@ def schema_of(function: object) -> torch.FunctionSchema | None:
     return function.schema if isinstance(function, torch.ScriptFunction | torch.ScriptMethod) else None  # type: ignore[return-value]
 
 
+def recompile_limits(dynamo: ModuleType) -> tuple[str, str]:
+    """The settings that say how often a function is compiled before it runs eagerly. 2.7 renamed them."""
+    name = "recompile_limit" if hasattr(dynamo.config, "recompile_limit") else "cache_size_limit"
+    return name, f"accumulated_{name}"
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

@@ -16,19 +16,19 @@ from attnspec.core.trial import trial
 from attnspec.report.model import Check, merged
 
 
-def check(law: Law, subject: Subject) -> Check:
+def check(law: Law, subject: Subject, *, shrunk: bool = True) -> Check:
     """All the parts of a law, up to the first that finds something."""
     results: list[Check] = []
     for part in law.parts(subject.options.effort):
-        results.append(check_part(law, subject, part))
+        results.append(check_part(law, subject, part, shrunk=shrunk))
         if results[-1].status in ("fail", "hazard"):
             break
     return merged(results)
 
 
-def check_part(law: Law, subject: Subject, part: int) -> Check:
+def check_part(law: Law, subject: Subject, part: int, *, shrunk: bool = True) -> Check:
     try:
-        result = LawRun(law, subject).check(part)
+        result = LawRun(law, subject).check(part, shrunk)
     except Undecided as doubt:
         return Check(clause=law.clause, status="inconclusive", detail=str(doubt))
     except DeviceLost:
@@ -61,7 +61,7 @@ class LawRun:
         self.worst_ratio: dict[str, float] = {}
         self.failures: dict[Case, dict[str, Any]] = {}
 
-    def check(self, part: int) -> Check:
+    def check(self, part: int, shrunk: bool) -> Check:
         space = self.law.cases
         if reason := self.subject.limits.reason_against(space.needs):
             return self.result("unsupported", reason)
@@ -71,7 +71,7 @@ class LawRun:
             if self.fails(case):
                 status = "fail" if clause(self.law.clause).level == "MUST" else "hazard"
                 found = self.result(status, "")  # counted before shrinking adds its own trials
-                example = self.failures[shrink(case, space, self.subject, self.fails)]
+                example = self.failures[shrink(case, space, self.subject, self.fails) if shrunk else case]
                 diagnosis = example.pop("diagnosis", None)
                 return replace(found, detail=example["message"], counterexample=example, diagnosis=diagnosis)
         if self.sharp:

@@ -174,7 +174,7 @@ class Router(nn.Module):
         (weight, choice), y = self.gate(x).softmax(-1).max(-1), torch.zeros_like(x)
         for number, expert in enumerate(self.experts):
             own = self.admit(choice == number)
-            y[own] = expert(x[own]) * weight[own, None]
+            y[own] = expert(x[own]) * weight[own][:, None]
         return y
 
 
