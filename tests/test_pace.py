@@ -35,9 +35,9 @@ def test_a_law_of_self_attention_keeps_as_many_queries_as_keys(seed):
 def test_a_compiled_function_never_falls_back_to_eager():
     graphs = CompileCounter()
     compiled = torch.compile(lambda q, k, v: attention(q, k, v), backend=graphs, dynamic=False)
-    limit = torch._dynamo.config.recompile_limit
+    limit = torch._dynamo.config.cache_size_limit
     attnspec.assert_conforms(compiled, effort="quick", dtypes="float32", settings={"pace": "compiled"})
-    assert graphs.frame_count > limit == torch._dynamo.config.recompile_limit
+    assert graphs.frame_count > limit == torch._dynamo.config.cache_size_limit
 
 
 def test_a_refusal_does_not_leave_a_compiled_function_uncompiled():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -276,7 +277,10 @@ def test_a_folder_without_results_is_an_error(tmp_path):
         lambda x: x.view(torch.int16).numpy(),
         lambda x: x.view(torch.int16).numpy().view("V2"),  # as ml_dtypes saves it
         lambda x: x,
-        lambda x: x.view(torch.uint16),
+        pytest.param(
+            lambda x: x.view(torch.uint16),
+            marks=pytest.mark.skipif(safetensors.__version__ < "0.5", reason="it cannot write uint16"),
+        ),
     ],
 )
 def test_bfloat16_arrives_in_many_forms(results, spell):

@@ -16,7 +16,7 @@ from attnspec.core.errors import AuditError, Rejected, assume
 from attnspec.core.options import Options
 from attnspec.core.trial import subject_code
 from attnspec.siglip.cases import SCALARS, Batch, SiglipCase, siglip_cases
-from attnspec.siglip.ranks_group import Deadlock, Group, member
+from attnspec.siglip.ranks_group import Deadlock, Group, alone
 from attnspec.siglip.ranks_seats import seated
 from attnspec.siglip.subject import Loss, Result
 
@@ -79,12 +79,12 @@ class RankedLoss(Loss):
                 if self.needs_group is False:
                     raise
 
-        def alone(work: Callable[[], Any]) -> Any:
-            with member(dist.HashStore(), 0, 1, self.options.timeout):  # type: ignore[attr-defined]
+        def in_a_group(work: Callable[[], Any]) -> Any:
+            with alone(self.options.timeout):
                 return work()
 
-        result, self.needs_group = alone(call), True
-        return Repeated(result.returned, result.position, lambda up: alone(lambda: call().gradients(up)))
+        result, self.needs_group = in_a_group(call), True
+        return Repeated(result.returned, result.position, lambda up: in_a_group(lambda: call().gradients(up)))
 
     def joined(self, case: SiglipCase) -> Batch:
         return self.batch(case.but(n=case.n * self.world_size))

@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from multiprocessing.connection import Connection, Pipe, wait
@@ -27,6 +28,9 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 SECONDS_TO_START = 60.0
 # A rank that dies makes its peers raise, and their word may arrive before its own end is seen.
 SECONDS_OF_GRACE = 0.25
+# torch 2.6 frees a group with the interpreter lock held, and waits for a thread that may still need that
+# lock to let go of a tensor. So a group is freed only after several later ones have come and gone.
+RETIRED: deque[object] = deque(maxlen=8)
 
 
 class Deadlock(Violation):
@@ -44,6 +48,14 @@ def member(store: Any, rank: int, size: int, timeout: float) -> Iterator[None]:
         finally:
             dist.destroy_process_group()
             sys.excepthook = excepthook  # torch wraps it on every start
+
+
+@contextlib.contextmanager
+def alone(timeout: float) -> Iterator[None]:
+    """Be the only rank, in this process."""
+    with member(dist.HashStore(), 0, 1, timeout):  # type: ignore[attr-defined]
+        RETIRED.append(dist.group.WORLD)
+        yield
 
 
 class Group:

@@ -84,6 +84,8 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
             fresh = fresh.but(scores="normal")
         grown = {"width": step + 2, "keys": step + 3, "batch": step % 2 + 1, "kv_heads": step % 3 + 1}
         grown = {name: getattr(case, name) + more - 1 for name, more in grown.items()}
+        if attempt >= 18:  # a small rounding drowns in the bound of a longer sum
+            grown["keys"] = case.keys
         fresh = fresh.but(scale=case.scale and case.scale * (1 + step / 8))
         if case.window:  # a narrow window looks like an edge
             wider = attend.adapt(fresh.but(window=tuple(side and side + step % 3 for side in case.window)))
