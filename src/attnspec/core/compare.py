@@ -46,7 +46,7 @@ class Bounded:
 
 
 def as_float64(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.float64)
+    return tensor.detach().cpu().double()  # in this order, because a device may lack float64
 
 
 def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output") -> float:

@@ -49,6 +49,7 @@ class ModuleSubject(Subject):
         self.copies: dict[str, nn.Module] = {own: self.module}
         self.dtypes = tuple(d for d in options.dtypes if holds(options.device, d)) or (own,)
         self.rehearsal: Rehearsal | None = None
+        self.filled: list[str] = []  # the parameters that came without values
         for dtype in DTYPES:
             if dtype not in self.dtypes:
                 self.limits.refuse(dtype, because="not the module's own dtype; ask for it with --dtype")
@@ -60,6 +61,7 @@ class ModuleSubject(Subject):
 
     def fill_unset(self) -> None:
         if unset := fill_unset(self.module):
+            self.filled = unset
             more = f" and {len(unset) - 1} more" * (len(unset) > 1)
             self.notes.append(f"{unset[0]}{more} looked uninitialised, and got values in the copy")
 

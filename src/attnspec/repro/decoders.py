@@ -18,7 +18,7 @@ def generator(name):
     return torch.Generator().manual_seed(random.Random(f"{seed} {{name}}").getrandbits(32))
 
 
-enliven(subject := copy.deepcopy(subject), types.SimpleNamespace(generator=generator))
+enliven(subject := copy_of(subject), types.SimpleNamespace(generator=generator))
 """
 
 

@@ -3,7 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from attnspec.core.weights import weights_of
 from attnspec.repro.program import Program, Unwritable, frozen, plain
 
 
@@ -24,9 +26,12 @@ class Models:
             moves = [] if (device := self.subject.options.device) == "cpu" else [repr(device)]
             if len(dtypes := dtypes_of(callee)) == 1 and dtypes != dtypes_of(origin):
                 moves += dtypes
-            copied = f"copy.deepcopy({place('subject', path)})" + "".join(f".to({to})" for to in moves)
+            copied = f"copy_of({place('subject', path)})" + "".join(f".to({to})" for to in moves)
             program.call_it(callee, name := program.define("model", copied))
             self.states[name] = self.numbers(origin)
+            for at, weight in self.weights(callee).items():
+                if is_lazy(dict(origin.named_parameters()).get(at, weight)):
+                    program.do(f"{place(name, at)}.materialize({tuple(weight.shape)})")
         known = self.states[name := program.spell(callee)()]
         if known.get("training") != callee.training:
             program.do(f"{name}.{'train' if callee.training else 'eval'}()")
@@ -54,23 +59,25 @@ class Models:
         if old is None or old.dtype != values.dtype or not old.equal(values):
             known[path], source = values, frozen(values)
             self.program.do(lambda: f"{at}.data = {source()}")
-        if tensor.requires_grad and "requires_grad" not in known:
-            known["requires_grad"] = True
-            self.program.do(f"{name}.requires_grad_()")
+        if tensor.requires_grad and f"{path} requires grad" not in known:
+            known[f"{path} requires grad"] = True
+            self.program.do(f"{at}.requires_grad_()")
 
     def measures_noise(self, module: nn.Module) -> bool:
         """A decoder's jittered copies only size a bound, which the script states as a number."""
         if self.subject.kind != "decoder":
             return False
-        pairs = zip(module.parameters(), self.subject.module.parameters(), strict=True)
+        pairs = zip(weights_of(module).values(), weights_of(self.subject.module).values(), strict=True)
         return not all(ours.equal(theirs.to(ours.dtype)) for ours, theirs in pairs)
 
     def weights(self, module: nn.Module) -> dict[str, Tensor]:
-        """The tensors that the audit writes. A decoder's come from a seed instead."""
+        """The tensors that the audit writes. A decoder's come from a seed, unless they had no values."""
         if self.subject.kind == "siglip":
             slots = (slot for slot in self.subject.slots.values() if slot.owned and not slot.number)
             return {slot.name: getattr(*slot.holder(module)) for slot in slots}
-        return dict(module.named_parameters()) if self.subject.kind == "mha" else {}
+        if self.subject.kind == "decoder":
+            return {name: module.get_parameter(name) for name in self.subject.filled}
+        return dict(weights_of(module)) if self.subject.kind == "mha" else {}
 
     def numbers(self, module: nn.Module) -> dict[str, Any]:
         """The attributes that the audit may set: dropout rates, and a loss's scalars and chunk size."""

@@ -32,12 +32,30 @@ def tensors(result):
     return [result] if isinstance(result, torch.Tensor) else []
 
 
+def copy_of(module):
+    """A deep copy, also of tensors that have a history or no values yet."""
+
+    class Copying(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.__deepcopy__ and torch.nn.parameter.is_lazy(args[0]):
+                return type(args[0])()
+            if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+                return copy.deepcopy(args[0].detach(), args[1])
+            return func(*args, **(kwargs or {}))
+
+    with Copying():
+        return copy.deepcopy(module)
+
+
 def gradients(outputs, upstream, leaves):
     """The gradient of each leaf. A missing one is zero."""
     live = [(output, flow) for output, flow in zip(outputs, upstream, strict=True) if output.requires_grad]
     found = [None] * len(leaves)
     if live:
-        found = torch.autograd.grad([o for o, _ in live], leaves, [f for _, f in live], allow_unused=True)
+        for leaf in leaves:
+            leaf.grad = None
+        torch.autograd.backward([o for o, _ in live], [f for _, f in live])  # checkpoints may refuse `grad`
+        found = [leaf.grad for leaf in leaves]
     return [torch.zeros_like(leaf) if one is None else one for leaf, one in zip(leaves, found, strict=True)]
 
 
@@ -56,7 +74,7 @@ def check_no_gradient(model, tokens, keywords, logits_at, seed, scales, hidden, 
     """Exit if the logits at `watched` send a gradient to the embeddings at `hidden`."""
 
     def gradient(scale):
-        nudges, copied = [], copy.deepcopy(model)
+        nudges, copied = [], copy_of(model)
 
         def nudge(_, given, output):
             if nudges or not any(ids.equal(tokens) for ids in tensors(given)):
