@@ -120,7 +120,8 @@ class Stuck:
 
 
 @pytest.mark.parametrize(
-    ("last_line", "name", "against"), [("f = stuck()", "f", None), ("", "Stuck", None), ("", "Decoder", "Stuck")]
+    ("last_line", "name", "against"),
+    [("f = stuck()", "f", None), ("", "Stuck", None), ("", "Decoder", "Stuck")],
 )
 def test_loading_gets_the_timeout_and_two_minutes(tmp_path, monkeypatch, last_line, name, against):
     file, marker, later = tmp_path / "stuck.py", tmp_path / "pid", itertools.count(0, 50)
@@ -247,7 +248,14 @@ def test_a_failed_load_leaves_no_file(tmp_path):
     report = tmp_path / "report.json"
     earlier = attnspec.Report(kind="attention", target="f", seed=0, effort="quick", strict=False, checks=[])
     report.write_text(earlier.to_json())
-    ran = run_cli("audit", f"{write(tmp_path, on_import="torch.manual_seed(1 / 0)")}:attention", "--json", report, "--jobs", 1)
+    ran = run_cli(
+        "audit",
+        f"{write(tmp_path, on_import='torch.manual_seed(1 / 0)')}:attention",
+        "--json",
+        report,
+        "--jobs",
+        1,
+    )
     assert ran.returncode == 2 and "ZeroDivisionError" in ran.stderr
     assert {path.name for path in tmp_path.iterdir()} <= {"subject.py", "__pycache__"}
 

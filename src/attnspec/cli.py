@@ -114,7 +114,7 @@ def audit(
     target: Annotated[
         str | None,
         Argument(
-            help="file.py:name or package.module:name; the name may be a call. "
+            help="file.py:name, lesson.ipynb:name or package.module:name; the name may be a call. "
             "By default, every target in pyproject.toml."
         ),
     ] = None,
