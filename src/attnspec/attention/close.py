@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from attnspec.attention import layouts
 from attnspec.attention.apis import APIS
 from attnspec.attention.inputs import Inputs, Window
-from attnspec.attention.rows import CHOSEN_ROWS, assert_rows_right, telling_rows
+from attnspec.attention.rows import CHOSEN_ROWS, assert_rows_right, spread_rows, telling_rows
 from attnspec.attention.subject import CHOICES
 from attnspec.core.errors import AuditError, Misshapen, Violation
 from attnspec.core.options import DTYPES, LIKES, require_one_of
@@ -26,6 +26,7 @@ MOST_SCORES = 2**26  # in a call that is checked whole
 class Closeness:
     rows: list[int]  # the queries that were checked, in every sample and head
     worst_ratio: float  # of error to bound
+    checked: Tensor = field(repr=False, compare=False)  # (B, H, L): those rows, and each head's own
 
 
 def assert_attention_close(
@@ -50,7 +51,7 @@ def assert_attention_close(
     """Raise an `AssertionError` unless `output` is the attention of q, k and v, up to honest rounding.
 
     A bool `mask` keeps where it is True, and a float one is a bias. `like` and `settings` give the layout and
-    the other conventions. Past 2²⁶ scores only chosen rows are checked, unless `every_row` is set.
+    the other conventions. Past 2²⁶ scores only chosen rows are recomputed, unless `every_row` is set.
     """
     __tracebackhide__ = True
     conventions = conventions_for(like, settings or {})
@@ -72,7 +73,7 @@ def assert_attention_close(
         causal=causal,
         offset=offset,
         window=window and (unbounded_if_negative(window[0]), unbounded_if_negative(window[1])),
-        key_lengths=None if key_lengths is None else torch.as_tensor(key_lengths).cpu(),
+        key_lengths=None if key_lengths is None else torch.as_tensor(key_lengths, device="cpu"),
         scale=scale,
         softcap=softcap or None,
         sinks=None if sinks is None else sinks.detach().cpu(),
@@ -83,16 +84,20 @@ def assert_attention_close(
         raise Misshapen(f"as (B, H, L, D), the output has shape {list(output.shape)}; expected {list(shape)}")
     if not output.is_floating_point() or torch.finfo(output.dtype).eps > torch.finfo(q.dtype).eps:
         raise Violation(f"the output is {output.dtype} for {q.dtype} inputs; under autocast, pass them cast")
-    whole = every_row or math.prod(inputs.scores_shape) <= MOST_SCORES
-    rows = torch.arange(q.shape[2]) if whole else telling_rows(output, CHOSEN_ROWS, seed=0)
-    worst, sharp = assert_rows_right(output, inputs, conventions, rows)
+    with torch.autocast("cpu", enabled=False), torch.device("cpu"):  # whatever the caller has set
+        if every_row or math.prod(inputs.scores_shape) <= MOST_SCORES:
+            rows, checked = torch.arange(q.shape[2]), torch.ones(q.shape[:3], dtype=torch.bool)
+        else:
+            rows = telling_rows(output, CHOSEN_ROWS, seed=0)
+            checked = spread_rows(output, k.shape[2]).index_fill_(2, rows, True)
+        worst, sharp = assert_rows_right(output, inputs, conventions, checked)
     if not sharp:
         warnings.warn(
             "On these inputs honest rounding may be as large as the output, so the check says little. "
             "Use smaller scores or a finer dtype, or attnspec.assert_conforms, which picks telling inputs.",
             stacklevel=2,
         )
-    return Closeness(rows.tolist(), worst)
+    return Closeness(rows.tolist(), worst, checked)
 
 
 def conventions_for(like: str, settings: Mapping[str, str]) -> Conventions:
