@@ -1,5 +1,6 @@
 """A deep audit reaches 131,072 tokens, and says how far it got."""
 
+import pytest
 import torch
 
 from attnspec.attention import contexts
@@ -25,6 +26,7 @@ def test_only_a_deep_audit_runs_them():
     assert {check(law, subject).status for law in LAWS} == {"unsupported"}
 
 
+@pytest.mark.slow
 def test_a_position_that_wraps_at_16_bits_is_caught():
     def wrapping(q, k, v):
         return attention(q, k, v[..., torch.arange(v.size(-2)) % 2**16, :])
@@ -33,6 +35,7 @@ def test_a_position_that_wraps_at_16_bits_is_caught():
     assert found.status == "fail" and "keys > 65536" in found.diagnosis
 
 
+@pytest.mark.slow
 def test_a_subject_whose_memory_grows_fast_is_spared_and_the_rows_are_told(monkeypatch):
     peak = [0]
 

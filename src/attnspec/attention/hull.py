@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from attnspec.attention.inputs import Inputs
@@ -34,7 +35,7 @@ def assert_inside_hull(output: Tensor, head: Inputs, conventions: Mapping[str, s
     outside = ~inside & (
         largest + slack < p.largest
     )  # where a right result could overflow, nothing is judged
-    for rows in outside.any(-1).nonzero().flatten().split(ROWS_AT_ONCE):
+    for rows in torch.split(outside.any(-1).nonzero().flatten(), ROWS_AT_ONCE):
         with_keys = rows[visibility(head, conventions, rows)[0, 0].any(-1)]
         if len(with_keys):
             row = int(with_keys[0])

@@ -38,7 +38,7 @@ class Pool:
 
     def allowed(self) -> float:
         """Rows that are alike add up, and the groups add in quadrature."""
-        _, counts = torch.cat(self.likenesses).unique(dim=0, return_counts=True)
+        _, counts = torch.unique(torch.cat(self.likenesses), dim=0, return_counts=True)
         return self.shared + self.z * (float(deviation_of(self.key_reach)) + math.sqrt(counts.square().sum()))
 
 
@@ -117,4 +117,4 @@ def probes_of(k: Tensor) -> Tensor:
 
 
 def unit(rows: Tensor) -> Tensor:
-    return (rows / rows.norm(dim=-1, keepdim=True)).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+    return (rows / dot(rows, rows).sqrt()[:, None]).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)

@@ -77,7 +77,7 @@ class Noise:
 
     @cached_property
     def score_error(self) -> Tensor:
-        """The difference from the maximum and its multiple, a log-softmax, the exponential and the quotient."""
+        """The distance from the maximum, its multiple, a log-softmax, the exponential and the quotient."""
         f, p = self.expected.exact, self.precision
         squares = (self.shifted - f.log_total[0, 0]).square_().addcmul_(self.shifted, self.shifted, value=2)
         if self.bias is not None:
@@ -139,8 +139,8 @@ class Noise:
         """What is rounded channel by channel: the part that rows may share, and their own."""
         p, keys = self.precision, len(self.k)
         tile = min(LONGEST_TILE, math.ceil(keys / FEWEST_TILES))
-        weights = pad(self.weights, (0, -keys % tile)).unflatten(1, (-1, tile)).transpose(0, 1)
-        parts = weights @ pad(self.v, (0, 0, 0, -keys % tile)).unflatten(0, (-1, tile))
+        weights = pad(self.weights, (0, -keys % tile)).reshape(len(self.q), -1, tile).transpose(0, 1)
+        parts = weights @ pad(self.v, (0, 0, 0, -keys % tile)).reshape(-1, tile, self.v.shape[1])
         running = parts.cumsum(0)
         largest_sum = running.amax(0).clamp(min=0) - running.amin(0).clamp(max=0)
         absolute = self.weights @ self.v.abs()
@@ -187,7 +187,8 @@ def deviation(roundings: list[Rounding], levers: Tensor) -> Tensor:
 
 def deviation_of(reaches: Tensor) -> Tensor:
     """Of a sum of independent errors, each uniform within its reach."""
-    return reaches.norm(dim=-1) / math.sqrt(3) + LEAST_DEVIATION
+    length: Tensor = reaches.norm(dim=-1)
+    return length / math.sqrt(3) + LEAST_DEVIATION
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:

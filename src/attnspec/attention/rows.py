@@ -75,7 +75,7 @@ def assert_rows_right(
         actual = output[sample, head].detach().cpu()
         wide = part.but(k=part.k.double(), v=part.v.double())  # once, for all the blocks
         probes = probes_of(wide.k[0, 0])
-        for block in rows[sample, head].nonzero().flatten().split(at_once):
+        for block in torch.split(rows[sample, head].nonzero().flatten(), at_once):
             expected = Expected(wide, conventions, rows=block)
             with placed(sample, head, block):
                 worst = max(worst, assert_within(actual[block][None, None], expected.output))
