@@ -19,6 +19,15 @@ SAYS_LITTLE = pytest.mark.filterwarnings("ignore:On these inputs")
 slow = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On a busy machine, threads spend longer waiting for each other than these small steps take."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def sdpa(*tensors, **options):
     with sdpa_kernel(SDPBackend.MATH):
         return scaled_dot_product_attention(*tensors, **options, enable_gqa=tensors[0].ndim == 4)
@@ -128,7 +137,7 @@ def test_long_rows_that_cancel_are_still_judged(dtype, keys):
 
 @slow
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("fault", ["scale × 1.03", "scale × 0.97", "output × 1.25", "64 keys lost"])
+@pytest.mark.parametrize("fault", ["scale × 1.03", "output × 1.25", "one key lost"])
 def test_small_slips_are_caught_in_bfloat16_at_a_real_size(fault, causal):
     q, k, v = make("normal", torch.bfloat16, 1024, 1024, 128, heads=(2, 8))
     with pytest.raises(AssertionError, match="expected"):

@@ -60,7 +60,7 @@ class Tests:
         judged = bound.isfinite().all(-1)
         error = (as_float64(output) - noise.output).where(judged[:, None], 0.0)
 
-        def assert_along(direction: Tensor, allowed: Tensor, how: str) -> None:
+        def assert_along(direction: Tensor, allowed: Tensor) -> None:
             __tracebackhide__ = True
             ratios = (dot(direction, error).abs() / allowed).nan_to_num(nan=0.0)
             row = int(ratios.argmax())
@@ -69,7 +69,7 @@ class Tests:
                 channel = int((direction[row] * error[row]).abs().argmax())
                 raise Violation(
                     f"output{[0, 0, row, channel]} is {float(output[row, channel]):.9g}; expected "
-                    f"{float(noise.output[row, channel]):.9g}. Its row is off{how} by "
+                    f"{float(noise.output[row, channel]):.9g}. Its row is off by "
                     f"{float(ratios[row]):.3g} times what rounding explains",
                     tensor="output",
                     index=(0, 0, row, channel),
@@ -85,13 +85,13 @@ class Tests:
         for slip, (direction, change) in slips.items():
             allowance, effect = noise.along(direction), dot(direction, change).where(judged, 0.0)
             allowed = allowance.at(self.z)
-            assert_along(direction, allowed, f", as if in {slip},")
+            assert_along(direction, allowed)
             self.sharp |= bool((2 * allowed < effect).any())
             for pools in (self.head, self.call):
                 pools[slip].add(dot(direction, error), effect, allowance, likeness)
         # Each channel counts by its own bound, so that a large one does not hide the others.
         direction = unit(error / bound * (bound.amin(-1, keepdim=True) / bound))
-        assert_along(direction, noise.along(direction).at(self.z_of_any_direction), "")
+        assert_along(direction, noise.along(direction).at(self.z_of_any_direction))
 
     def assert_pooled(self, pools: dict[str, Pool], where: str) -> None:
         """Judge the pools, and empty them."""
