@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -111,7 +112,9 @@ def conventions_for(like: str, settings: Mapping[str, str]) -> Conventions:
 
 
 def as_tensor(x: Any) -> Any:
-    """NumPy and JAX arrays become tensors over the same memory."""
+    """NumPy and JAX arrays become tensors."""
+    if isinstance(x, np.ndarray):  # DLPack has no negative strides, and before NumPy 2 no read-only arrays
+        return torch.from_numpy(x.copy())
     is_foreign = hasattr(x, "__dlpack__") and not isinstance(x, Tensor)
     return torch.from_dlpack(x) if is_foreign else x  # type: ignore[attr-defined]
 
