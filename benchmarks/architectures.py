@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import transformers
 
 from attnspec import AuditError, audit
-from attnspec.core.targets import load
+from attnspec.loading.targets import load
 
 ARCHITECTURES = [
     *("gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text"),

@@ -12,14 +12,14 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
-from attnspec.core.generate import generate
 from attnspec.core.laws import discover
 from attnspec.core.options import KINDS
 from attnspec.core.subject import Subject
+from attnspec.diagnose.grouping import causes, verdict_of
 from attnspec.report.model import Check, by_clause
 from attnspec.run.check import check
-from attnspec.run.diagnose import causes, verdict_of
 from attnspec.run.inline import like_a_worker
+from attnspec.search.covering import generate
 from benchmarks.catch import entry_named
 from gallery import entries
 from gallery.diagnoses import LABELS

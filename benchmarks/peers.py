@@ -10,8 +10,8 @@ from itertools import product
 import torch
 
 from attnspec.attention import Inputs
-from attnspec.attention.oracle import visibility
 from attnspec.core.errors import Rejected, Violation
+from attnspec.kinds.attention.oracle import visibility
 
 QKV = ("q", "k", "v")
 HALVES = (torch.float16, torch.bfloat16)

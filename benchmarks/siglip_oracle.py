@@ -12,8 +12,8 @@ import typer
 
 from attnspec import assert_within
 from attnspec.impl.siglip import SigLIPLoss
+from attnspec.kinds.siglip.bounds import Expected
 from attnspec.siglip import Batch
-from attnspec.siglip.bounds import Expected
 
 CONVENTIONS = {"temperature": "log", "normalisation": "inside", "float64_arithmetic": "float64"}
 

@@ -17,15 +17,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from attnspec.attention.cases import BROADCASTS
-from attnspec.attention.inputs import Inputs
 from attnspec.core.clauses import clause
 from attnspec.core.errors import Rejected, Violation
 from attnspec.core.laws import discover
 from attnspec.core.options import EFFORTS
+from attnspec.kinds.attention.cases import BROADCASTS
+from attnspec.kinds.attention.inputs import Inputs
+from attnspec.kinds.siglip.cases import Batch
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
-from attnspec.siglip.cases import Batch
 from attnspec.vectors.catalogue import recipes
 from attnspec.vectors.check import judge
 from attnspec.vectors.export import export

@@ -5,16 +5,16 @@ import torch
 
 from attnspec import Bounded, assert_within
 from attnspec.attention import Attend, AttentionCase
-from attnspec.attention.bounds import Expected
-from attnspec.attention.oracle import Upstream
-from attnspec.attention.traces import exactly, inputs_of_trace, with_shape_of_trace
 from attnspec.core.options import Options
 from attnspec.core.subject import Conventions
 from attnspec.core.traces import traces
 from attnspec.decoder import mean_loss, row_losses
 from attnspec.golden.test_replay_mha import replayed
+from attnspec.kinds.attention.bounds import Expected
+from attnspec.kinds.attention.oracle import Upstream
+from attnspec.kinds.attention.traces import exactly, inputs_of_trace, with_shape_of_trace
+from attnspec.kinds.siglip.traces import replay
 from attnspec.siglip import Loss, SiglipCase
-from attnspec.siglip.traces import replay
 
 DECODER = traces("decoder")["decoder"]
 

@@ -2,8 +2,8 @@
 
 from attnspec import assert_within, assume, law
 from attnspec.attention import attention_cases
-from attnspec.attention.oracle import Upstream
-from attnspec.attention.traces import TRACES, exactly, inputs_of_trace, with_shape_of_trace
+from attnspec.kinds.attention.oracle import Upstream
+from attnspec.kinds.attention.traces import TRACES, exactly, inputs_of_trace, with_shape_of_trace
 
 PLAIN = {"batch": 1, "kv_heads": 1, "group": 1, "keys": 1, "queries": None, "width": 1, "value_width": None}
 PLAIN |= {"scores": "integers", "values": "integers", "causal": False, "mask_encoding": "bool"}

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from attnspec import Bounded, assert_within, assume, law
 from attnspec.core.traces import traces
+from attnspec.kinds.mha.oracle import Design, multi_head
 from attnspec.mha import Scene, mha_cases
-from attnspec.mha.oracle import Design, multi_head
 
 TRACES = traces("mha")
 

@@ -1,8 +1,8 @@
 """The exact SigLIP traces hold for each subject that can take them."""
 
 from attnspec import assert_within, assume, law
+from attnspec.kinds.siglip.traces import TRACES, replay
 from attnspec.siglip import siglip_cases
-from attnspec.siglip.traces import TRACES, replay
 
 PLAIN = {"n": 1, "width": 2, "rows": "integers", "lengths": "drawn", "t": 1.0, "bias": 0.0}
 

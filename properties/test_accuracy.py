@@ -1,7 +1,7 @@
 """Each dtype gets its own precision, over the whole range of scores."""
 
 from attnspec import assert_within, assume, law
-from attnspec.attention.cases import attention_cases
+from attnspec.kinds.attention.cases import attention_cases
 
 SCORES = ["sparse", "positive", "tiny", "lopsided", "large", "negative", "underflowing", "overflowing"]
 SCORES += ["far_below", "far_above", "spike"]

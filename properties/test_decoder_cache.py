@@ -4,7 +4,7 @@ from functools import partial
 
 from attnspec import law
 from attnspec.decoder import decode_in_parts, decoder_cases
-from attnspec.decoder.explain import wrong_cache
+from attnspec.kinds.decoder.diagnosis import wrong_cache
 
 OPTIONS = {"needs": "cache", "padding": ["", "left"], "positions": [False, True]}
 cached = partial(law, "decoder.cache", cause=wrong_cache)

@@ -4,7 +4,7 @@ import torch
 
 from attnspec import assume, law
 from attnspec.decoder import assert_blind, decoder_cases, gradient_to
-from attnspec.decoder.explain import wrong_prefix
+from attnspec.kinds.decoder.diagnosis import wrong_prefix
 
 FEW = [3, 17, 70]
 

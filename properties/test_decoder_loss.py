@@ -2,7 +2,7 @@
 
 from attnspec import assert_within, law
 from attnspec.decoder import decoder_cases, losses
-from attnspec.decoder.explain import wrong_loss
+from attnspec.kinds.decoder.diagnosis import wrong_loss
 
 IGNORING = {"needs": "loss ignored", "loss": True, "ignored": True, "padding": ["", "right"]}
 

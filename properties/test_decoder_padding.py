@@ -2,7 +2,7 @@
 
 from attnspec import law
 from attnspec.decoder import Inputs, assert_blind, decoder_cases
-from attnspec.decoder.explain import wrong_packing, wrong_padding
+from attnspec.kinds.decoder.diagnosis import wrong_packing, wrong_padding
 
 
 def assert_as_alone(model, case, inputs, sequences, what):

@@ -3,9 +3,9 @@
 import torch
 
 from attnspec import assert_within, assume, law
-from attnspec.attention.cases import HIDING, SCORING, attention_cases
-from attnspec.attention.diagnosis.dropout_faults import AXES, shared_fate, wrong_rate, wrong_survivors
-from attnspec.attention.dropout import RATE_RESOLUTION, assert_rate, disjoint_pairs, kept_weights
+from attnspec.kinds.attention.cases import HIDING, SCORING, attention_cases
+from attnspec.kinds.attention.diagnosis.dropout_faults import AXES, shared_fate, wrong_rate, wrong_survivors
+from attnspec.kinds.attention.dropout import RATE_RESOLUTION, assert_rate, disjoint_pairs, kept_weights
 
 MANY = {"needs": "dropout", "batch": 2, "kv_heads": 2, "group": [1, 2], "width": 64, "value_width": None}
 MANY |= {"scores": "zero", "values": "one_hot", "causal": False, "work": 10**6, "draws": 0}

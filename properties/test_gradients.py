@@ -1,8 +1,8 @@
 """Every differentiable input gets its exact gradient, and the backward pass agrees with the forward."""
 
 from attnspec import Bounded, assert_within, assume, law
-from attnspec.attention import values
-from attnspec.attention.cases import HIDING, MASK_AXES, MASK_ENCODINGS, SCORING, attention_cases
+from attnspec.kinds.attention import values
+from attnspec.kinds.attention.cases import HIDING, MASK_AXES, MASK_ENCODINGS, SCORING, attention_cases
 
 SMALL = {"keys": [1, 2, 5, 17, 70], "queries": [1, None, 3, 19], "width": [1, 3, 16], "batch": [1, 2]}
 OPTIONS = HIDING | SCORING | {"mask": [None, "random", "left", "empty_rows"], "mask_encoding": MASK_ENCODINGS}

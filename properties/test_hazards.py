@@ -3,10 +3,10 @@
 import torch
 
 from attnspec import assume, law
-from attnspec.attention.bounds import Expected
-from attnspec.attention.cases import HIDING, MASK_ENCODINGS, attention_cases
-from attnspec.attention.diagnosis.hazard_faults import empty_row, overflow
 from attnspec.core.errors import OutOfMemory, Rejected, Undecided
+from attnspec.kinds.attention.bounds import Expected
+from attnspec.kinds.attention.cases import HIDING, MASK_ENCODINGS, attention_cases
+from attnspec.kinds.attention.diagnosis.hazard_faults import empty_row, overflow
 
 EMPTYING = {"mask": "empty_rows", "mask_encoding": ["bool", "number", "infinite"], "values": "shifted"}
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 from attnspec import assert_within, assume, law
-from attnspec.attention.cases import HIDING, attention_cases
-from attnspec.attention.diagnosis.explain import explain
+from attnspec.kinds.attention.cases import HIDING, attention_cases
+from attnspec.kinds.attention.diagnosis.explain import explain
 
 SCORES = ["integers", "normal", "negative", "far_below"]
 SIZES = {"keys": [2, 5, 17, 70], "queries": [1, None, 3, 19], "scores": SCORES, "softcap": [None, 5.0, 50.0]}

@@ -1,10 +1,10 @@
 """At the lengths of real contexts, chosen rows are checked exactly. Only a deep audit can afford these."""
 
 from attnspec import law
-from attnspec.attention.cases import CONTEXT, attention_cases
-from attnspec.attention.contexts import longest_affordable
-from attnspec.attention.rows import CHOSEN_ROWS, assert_rows_right, telling_rows
 from attnspec.core.trial import remark
+from attnspec.kinds.attention.cases import CONTEXT, attention_cases
+from attnspec.kinds.attention.contexts import longest_affordable
+from attnspec.kinds.attention.rows import CHOSEN_ROWS, assert_rows_right, telling_rows
 
 HUGE = {"batch": 1, "kv_heads": 1, "group": 1, "width": 8, "value_width": None, "values": "markers"}
 HUGE |= {"deep_only": True, "draws": 0, "work": 2 * CONTEXT**2}

@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from attnspec import law
-from attnspec.attention.cases import MASK_ENCODINGS, attention_cases
-from attnspec.attention.strides import LAYOUTS
 from attnspec.core.errors import Violation
+from attnspec.kinds.attention.cases import MASK_ENCODINGS, attention_cases
+from attnspec.kinds.attention.strides import LAYOUTS
 
 STRIDES = [f"{name} {layout}" for name in ("q", "k", "v", "all") for layout in LAYOUTS]
 DISTINCT = {"batch": 2, "kv_heads": [2, 3], "keys": [5, 17, 70], "queries": [None, 3, 19], "width": [3, 8]}

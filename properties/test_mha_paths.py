@@ -3,8 +3,8 @@
 from torch.nn.attention import SDPBackend
 
 from attnspec import assert_within, assume, law
+from attnspec.kinds.mha.subject import Path
 from attnspec.mha import mha_cases
-from attnspec.mha.subject import Path
 
 CASES = {"mask": [None, "shared", "each", "bias"], "matrices": "dense"}
 REFERENCE = Path(grad=True)

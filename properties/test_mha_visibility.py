@@ -3,8 +3,8 @@
 import torch
 
 from attnspec import assert_within, assume, law
+from attnspec.kinds.mha.leaks import LOUD, Rewrite, leak_cause, rewritten
 from attnspec.mha import mha_cases
-from attnspec.mha.leaks import LOUD, Rewrite, leak_cause, rewritten
 
 
 def assert_unseen(module, case, scene, keys):

@@ -1,8 +1,8 @@
 """The output is the oracle's, within the derived bound."""
 
 from attnspec import law
-from attnspec.attention.cases import BIASES, ENCODINGS, HIDING, SCALES, SCORING, attention_cases
 from attnspec.core.errors import Violation
+from attnspec.kinds.attention.cases import BIASES, ENCODINGS, HIDING, SCALES, SCORING, attention_cases
 
 BIASED = {"bias": BIASES, "bias_axes": ENCODINGS["bias_axes"]}
 FEW = {"keys": [2, 17, 70], "queries": [None, 3], "width": [3, 16], "value_width": None, "scores": "normal"}

@@ -1,7 +1,7 @@
 """Weights are non-negative and sum to one. Both are read from the output, so no weights need be returned."""
 
 from attnspec import Bounded, assert_within, law
-from attnspec.attention.cases import HIDING, attention_cases
+from attnspec.kinds.attention.cases import HIDING, attention_cases
 
 SCORES = ["integers", "normal", "sharp", "negative", "underflowing", "overflowing", "far_below", "far_above"]
 

@@ -2,8 +2,8 @@
 
 from attnspec import assert_within, assume, law
 from attnspec.core.errors import Violation
+from attnspec.kinds.siglip.training import ALIGNED, recall_after_training
 from attnspec.siglip import siglip_cases
-from attnspec.siglip.training import ALIGNED, recall_after_training
 
 PLAIN = {"lengths": "unit", "float32_scalars": False, "draws": 0}
 SEPARATED = {"n": [1, 2, 8], "width": 8, "rows": "axes", "t": [40.0, 100.0], "bias": [-20.0, -50.0]}

@@ -1,7 +1,7 @@
 """Kernels work in tiles and switch paths by size, so the formula is checked on both sides of every edge."""
 
 from attnspec import law
-from attnspec.attention.cases import HIDING, LENGTHS, SCORING, WIDTHS, attention_cases
+from attnspec.kinds.attention.cases import HIDING, LENGTHS, SCORING, WIDTHS, attention_cases
 
 # Under low scores a filler lane of zeros takes all the weight; markers show one key among thousands.
 TELLING = {

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from attnspec import assert_within, law
-from attnspec.attention.cases import attention_cases
 from attnspec.core.errors import blaming
+from attnspec.kinds.attention.cases import attention_cases
 
 SMALL = {"keys": [2, 5, 70], "queries": [1, None, 3], "scores": ["integers", "normal"], "values": "normal"}
 OPTIONS = {

@@ -1,7 +1,7 @@
 """Each query sees exactly the keys that the rules admit. With q = 0, the output spells them out."""
 
 from attnspec import law
-from attnspec.attention.cases import (
+from attnspec.kinds.attention.cases import (
     ENCODINGS,
     MASK_AXES,
     MASKS,

@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnspec import AuditError, assert_attention_close
-from attnspec.attention import close, rows
-from attnspec.attention.inputs import Inputs
+from attnspec.kinds.attention import close, rows
+from attnspec.kinds.attention.inputs import Inputs
 from benchmarks import closeness
 from benchmarks.closeness import make
 from gallery.attention.correct import InDtype

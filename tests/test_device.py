@@ -4,8 +4,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnspec
-from attnspec.core.roundings import to_tf32
 from attnspec.core.subject import Subject
+from attnspec.diagnose.roundings import to_tf32
 
 
 def in_tf32(q, k, v):

@@ -3,8 +3,8 @@
 import pytest
 
 from attnspec.core.laws import discover
+from attnspec.diagnose.grouping import diagnose
 from attnspec.run.check import check
-from attnspec.run.diagnose import diagnose
 from attnspec.run.inline import like_a_worker
 from gallery import entries
 from gallery.diagnoses import LABELS, Label

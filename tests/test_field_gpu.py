@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import attnspec
-from attnspec.core.targets import load
+from attnspec.loading.targets import load
 from gallery.imitated_device import imitated
 
 

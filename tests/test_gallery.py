@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 import gallery
-from attnspec.core.targets import load
+from attnspec.loading.targets import load
 from gallery import ROOT, entries
 from gallery.judge import audit_until_failure, worst_finding
 

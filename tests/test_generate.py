@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from attnspec.attention import attention_cases
-from attnspec.core.generate import covered, generate
 from attnspec.core.laws import discover
 from attnspec.impl.attention import attention
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
+from attnspec.search.covering import covered, generate
 from support import bound, check_clause
 
 SMALL = {"group": 1, "keys": [1, 2, 5], "queries": [None, 3], "width": [1, 8], "draws": 0}
@@ -49,7 +49,7 @@ def test_a_seed_gives_the_same_cases_whatever_is_imported(tmp_path):
     script = """
 import json, sys
 from attnspec.attention import attention_cases, bind
-from attnspec.core.generate import generate
+from attnspec.search.covering import generate
 from attnspec.core.options import Options
 from attnspec.impl.attention import attention
 for _ in range(2):

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import attnspec
-from attnspec.attention.contexts import peak_memory
 from attnspec.core.errors import AuditError
+from attnspec.kinds.attention.contexts import peak_memory
 from gallery.imitated_device import imitated
 from gallery.small_subjects import CLAUSES, Attention, Decoder, Heads, Siglip, assert_told_apart, judged
 

@@ -11,13 +11,13 @@ from textwrap import dedent
 import pytest
 import torch
 
-from attnspec.core.adapters import applied
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import discover
-from attnspec.core.loading.scripts import NAMED
-from attnspec.core.signatures import REQUIRED, parameters_of
-from attnspec.core.targets import load, notes_on_loading
 from attnspec.impl.attention import attention
+from attnspec.infer.signatures import REQUIRED, parameters_of
+from attnspec.loading.adapters import applied
+from attnspec.loading.scripts import NAMED
+from attnspec.loading.targets import load, notes_on_loading
 from attnspec.repro import with_reproducers
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
@@ -252,7 +252,7 @@ OPERATORS = [  # the first call of one imports the compiler
 
 @pytest.mark.parametrize("name", ["Old", "Old.apply", "New", "scripted", "scripted_layer", *OPERATORS])
 def test_an_unusual_callable_has_its_real_signature(name, monkeypatch):
-    monkeypatch.setattr("attnspec.attention.bind", lambda thing, options: Unprobed(thing))
+    monkeypatch.setattr("attnspec.kinds.attention.bind", lambda thing, options: Unprobed(thing))
     notebook(CALLABLES)
     function = bound(load(f"lesson.ipynb:{name}")).function
     assert parameters_of(function) == dict.fromkeys("qkv", REQUIRED) | {"flip": False, "causal": False}

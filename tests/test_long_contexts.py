@@ -5,10 +5,10 @@ import torch
 
 from attnspec.attention import contexts
 from attnspec.core.laws import discover
+from attnspec.diagnose.grouping import diagnose
 from attnspec.impl.attention import attention
 from attnspec.report.model import merged
 from attnspec.run.check import check
-from attnspec.run.diagnose import diagnose
 from attnspec.run.inline import like_a_worker
 from support import bound
 

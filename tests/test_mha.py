@@ -9,7 +9,7 @@ from torch import nn
 from attnspec import AuditError, audit
 from attnspec.core.options import DTYPES
 from attnspec.impl.multihead import FusedMultiHeadAttention as Fused
-from attnspec.mha.form import MAYBE_ACROSS_THE_BATCH
+from attnspec.kinds.mha.form import MAYBE_ACROSS_THE_BATCH
 from gallery.mha import correct, mutants
 from support import bound, check_clause
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import attnspec
-from attnspec.core.copies import copy_of
-from attnspec.core.weights import is_unset
+from attnspec.inside.copies import copy_of
+from attnspec.inside.weights import is_unset
 from gallery.small_subjects import CLAUSES, Attention, Decoder, Heads, Siglip, assert_told_apart, judged
 
 slow = pytest.mark.slow

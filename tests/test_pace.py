@@ -5,9 +5,9 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import attnspec
-from attnspec.core.generate import generate
 from attnspec.core.laws import discover
 from attnspec.impl.attention import attention
+from attnspec.search.covering import generate
 from gallery import ROOT, entries
 from gallery.judge import bound
 from support import check_clause, run_cli

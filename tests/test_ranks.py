@@ -92,7 +92,7 @@ def test_a_mishap_on_one_rank_is_reported_and_stops_them_all(mishap, timeout, st
 def test_stuck_ranks_end_when_their_parent_is_killed():
     script = """
 import os, signal, torch.distributed as dist
-from attnspec.siglip.ranks_group import Group
+from attnspec.kinds.siglip.ranks_group import Group
 def serve(rank, parent):
     if rank:
         os.kill(parent, signal.SIGKILL)

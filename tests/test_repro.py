@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from attnspec.core.laws import discover
-from attnspec.core.targets import load
+from attnspec.loading.targets import load
 from attnspec.repro import prelude, with_reproducers
 from attnspec.repro.program import Program
 from attnspec.repro.tracer import Tracer

@@ -16,10 +16,10 @@ from attnspec.impl.attention import attention
 from attnspec.impl.decoder import Decoder
 from attnspec.impl.multihead import FusedMultiHeadAttention
 from attnspec.impl.siglip import SigLIPLoss
+from attnspec.kinds.siglip.bounds import Expected
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from attnspec.siglip import SiglipCase, bind, resembles
-from attnspec.siglip.bounds import Expected
 from gallery.siglip import correct, faulty
 from gallery.siglip.correct import Anonymous, logits_of, terms, total
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from attnspec import AuditError, audit
-from attnspec.core.targets import load, parse
+from attnspec.loading.targets import load, parse
 from support import bound, check_clause
 
 transformers = pytest.importorskip("transformers")

@@ -12,14 +12,14 @@ from hypothesis.extra import numpy as arrays
 
 import attnspec
 from attnspec.attention import Attend, Inputs, attention_cases
-from attnspec.attention.contexts import peak_memory
 from attnspec.core.laws import Law
 from attnspec.core.options import Options
-from attnspec.core.search import SETTINGS
 from attnspec.core.subject import Conventions
+from attnspec.kinds.attention.contexts import peak_memory
 from attnspec.run.bind import bind
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
+from attnspec.search.drawing import SETTINGS
 from benchmarks import peers
 from benchmarks.speed.subjects import kernel
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attnspec.api import assert_conforms as assert_conforms
     from attnspec.api import audit as audit
-    from attnspec.attention.close import assert_attention_close as assert_attention_close
     from attnspec.core.compare import Bounded as Bounded
     from attnspec.core.compare import assert_within as assert_within
     from attnspec.core.errors import AuditError as AuditError
     from attnspec.core.errors import assume as assume
     from attnspec.core.laws import law as law
+    from attnspec.kinds.attention.close import assert_attention_close as assert_attention_close
     from attnspec.report.model import Report as Report
     from attnspec.suites import suite as suite
 

@@ -10,7 +10,7 @@ from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import require_asserts
 from attnspec.core.options import KINDS, options_from
-from attnspec.core.targets import parse
+from attnspec.loading.targets import parse
 from attnspec.report.model import Report, crash_clause
 from attnspec.run.pool import Pool, Progress
 

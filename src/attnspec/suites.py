@@ -11,7 +11,7 @@ from attnspec.config import Entry
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import Law, discover
 from attnspec.core.options import options_from
-from attnspec.core.targets import instantiate, load
+from attnspec.loading.targets import instantiate, load
 from attnspec.report.model import Check, merged
 
 if TYPE_CHECKING:
@@ -85,8 +85,8 @@ class Candidate:
 
     def check(self, laws: list[Law], part: int) -> Check:
         """The result of one part of some laws of one clause."""
+        from attnspec.diagnose.grouping import diagnose
         from attnspec.run.check import check_part
-        from attnspec.run.diagnose import diagnose
 
         if isinstance(subject := self.probed, AuditError):
             raise AuditError(str(subject))

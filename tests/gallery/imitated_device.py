@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attnspec.core.autodiff import tensors_in
-from attnspec.core.roundings import to_tf32
+from attnspec.diagnose.roundings import to_tf32
 
 CPU = torch.device("cpu")
 ASSERTED = "CUDA error: device-side assert triggered"

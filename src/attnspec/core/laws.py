@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attnspec.core.errors import AuditError
-from attnspec.core.targets import import_file
+from attnspec.loading.targets import import_file
 
 if TYPE_CHECKING:
     from attnspec.core.cases import Space

@@ -14,7 +14,7 @@ from attnspec.core.options import DTYPES, Options, require_one_of
 from attnspec.core.trial import trial
 
 if TYPE_CHECKING:
-    from attnspec.core.boundary import Boundary
+    from attnspec.diagnose.boundary import Boundary
 
 C = TypeVar("C", bound=Case)
 MOST_OVER_BUDGET = 100  # a limit such as "as many queries as keys" can turn a cheap case into a huge one

@@ -18,7 +18,10 @@ from attnspec.core.errors import Discard, Rejected
 from attnspec.core.laws import Law
 from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
-from attnspec.decoder.leaks import assert_blind
+from attnspec.kinds.decoder.leaks import assert_blind
+from attnspec.kinds.siglip.cases import SiglipCase
+from attnspec.kinds.siglip.ranks_faults import assert_like_one_process
+from attnspec.kinds.siglip.subject import Loss
 from attnspec.report.model import Check
 from attnspec.repro.decoders import gradient_leak, weights_from_seed
 from attnspec.repro.program import Unwritable
@@ -27,9 +30,6 @@ from attnspec.repro.recorder import Recorder, Stopped
 from attnspec.repro.restated import histories, replays
 from attnspec.repro.script import guarded, loading, written
 from attnspec.repro.training import from_its_own_start
-from attnspec.siglip.cases import SiglipCase
-from attnspec.siglip.ranks_faults import assert_like_one_process
-from attnspec.siglip.subject import Loss
 
 SECONDS_TO_START = 120.0
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from attnspec.core.autodiff import tensors_in
 from attnspec.core.subject import Subject
-from attnspec.decoder import pretrained
-from attnspec.decoder.leaks import SCALES
-from attnspec.decoder.weights import enliven
+from attnspec.inside.noise import enliven
+from attnspec.kinds.decoder import pretrained
+from attnspec.kinds.decoder.leaks import SCALES
 from attnspec.repro.models import Models
 from attnspec.repro.program import Program
 

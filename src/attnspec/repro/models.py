@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from attnspec.core.weights import weights_of
+from attnspec.inside.weights import weights_of
 from attnspec.repro.program import Program, Unwritable, frozen, plain
 
 

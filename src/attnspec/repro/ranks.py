@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from attnspec.kinds.siglip.cases import SCALARS
+from attnspec.kinds.siglip.ranks_group import Group
+from attnspec.kinds.siglip.ranks_seats import seated
 from attnspec.repro.program import Program
 from attnspec.repro.recorder import Recorder
-from attnspec.siglip.cases import SCALARS
-from attnspec.siglip.ranks_group import Group
-from attnspec.siglip.ranks_seats import seated
 
 
 def across_ranks(fresh: Any, given: Mapping[str, Any]) -> str:

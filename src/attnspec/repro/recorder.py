@@ -14,9 +14,9 @@ from torch.nn.attention import _cur_sdpa_kernel_backends as sdpa_backends
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded
-from attnspec.core.signatures import parameters_of
 from attnspec.core.trial import Monitor, monitor
 from attnspec.frameworks.detect import Bridge
+from attnspec.infer.signatures import parameters_of
 from attnspec.repro.models import Models
 from attnspec.repro.program import Program, Source
 from attnspec.repro.tracer import Tracer

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from unittest import mock
 
-from attnspec.attention.cases import AttentionCase
-from attnspec.attention.diagnosis.history import LINGERING
-from attnspec.attention.inputs import Inputs
-from attnspec.attention.subject import Attend
 from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import assume
-from attnspec.core.evidence import fails
 from attnspec.core.laws import Law
 from attnspec.core.subject import Subject
-from attnspec.mha.cases import MhaCase
-from attnspec.mha.storage import indices_of
-from attnspec.mha.subject import MultiHead
+from attnspec.diagnose.faults import fails
+from attnspec.kinds.attention.cases import AttentionCase
+from attnspec.kinds.attention.diagnosis.history import LINGERING
+from attnspec.kinds.attention.inputs import Inputs
+from attnspec.kinds.attention.subject import Attend
+from attnspec.kinds.mha.cases import MhaCase
+from attnspec.kinds.mha.storage import indices_of
+from attnspec.kinds.mha.subject import MultiHead
 
 UNSPOKEN = ("causal", "ragged_corner", "grouping")  # conventions that change the answer and not the call
 

@@ -10,11 +10,18 @@ from typing import Any
 
 import torch
 
-from attnspec.core import adapters
 from attnspec.core.errors import AuditError
-from attnspec.core.loading import effects, names, notebooks, packages, scripts, slices
 from attnspec.core.subject import Subject
-from attnspec.core.targets import FILES, Loaded, Pretrained, autograd_function, instantiate, load_from, parse
+from attnspec.loading import adapters, effects, names, notebooks, packages, scripts, slices
+from attnspec.loading.targets import (
+    FILES,
+    Loaded,
+    Pretrained,
+    autograd_function,
+    instantiate,
+    load_from,
+    parse,
+)
 from attnspec.report.model import Check
 from attnspec.repro import prelude
 from attnspec.repro.decoders import pretrained_model

@@ -1,10 +1,10 @@
 """A loss whose own starting values keep it from learning: the script trains from whatever they now are."""
 
+from attnspec.kinds.siglip import training
+from attnspec.kinds.siglip.cases import SCALARS, SiglipCase
+from attnspec.kinds.siglip.subject import Loss
 from attnspec.repro.models import Models, place
 from attnspec.repro.program import Program
-from attnspec.siglip import training
-from attnspec.siglip.cases import SCALARS, SiglipCase
-from attnspec.siglip.subject import Loss
 
 RECIPE = ("features", "noise", "steps", "rate", "fresh_pairs")
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from attnspec.core.adapters import applied, first_keyword, take_first_by_position
 from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
-from attnspec.core.modules import evaluating_copy
 from attnspec.core.options import KINDS, Options
 from attnspec.core.subject import Subject
-from attnspec.core.targets import autograd_function, instantiate, load, notes_on_loading
+from attnspec.inside.modules import evaluating_copy
+from attnspec.loading.adapters import applied, first_keyword, take_first_by_position
+from attnspec.loading.targets import autograd_function, instantiate, load, notes_on_loading
 from attnspec.report.model import Profile
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from attnspec.core.cases import Case
 from attnspec.core.clauses import clause
 from attnspec.core.errors import DeviceLost, Discard, OutOfMemory, Rejected, Undecided
-from attnspec.core.generate import generate
 from attnspec.core.laws import Law, discover
-from attnspec.core.shrink import shrink
 from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
 from attnspec.report.model import Check, merged
+from attnspec.search.covering import generate
+from attnspec.search.shrinking import shrink
 
 
 def check(law: Law, subject: Subject, *, shrunk: bool = True) -> Check:

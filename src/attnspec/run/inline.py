@@ -11,11 +11,11 @@ from attnspec.core import device
 from attnspec.core.defaults import our_defaults, without_autocast
 from attnspec.core.laws import discover
 from attnspec.core.options import Options
+from attnspec.diagnose.grouping import diagnose
 from attnspec.report.model import Check, Profile, by_clause
 from attnspec.repro import with_reproducers
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
-from attnspec.run.diagnose import diagnose
 
 
 @contextlib.contextmanager

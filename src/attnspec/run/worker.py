@@ -15,13 +15,13 @@ from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import Law, discover
 from attnspec.core.options import Options
-from attnspec.core.targets import load
 from attnspec.core.trial import monitor
+from attnspec.diagnose.grouping import diagnose
+from attnspec.loading.targets import load
 from attnspec.report.model import Check, crash_clause
 from attnspec.repro import with_reproducers
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
-from attnspec.run.diagnose import diagnose
 from attnspec.run.inline import like_a_worker
 from attnspec.run.journal import Journal
 
@@ -46,7 +46,7 @@ def main() -> None:
     monitor.set(journal := Journal(Path(start["journal"]), start["timeout"], start["fatal"]))
     discover()  # before the target can shadow what the laws import
     if options.effort != "quick":
-        importlib.import_module("attnspec.core.search")
+        importlib.import_module("attnspec.search.drawing")
     gc.freeze()
     gc.enable()
     with contextlib.ExitStack() as stack:

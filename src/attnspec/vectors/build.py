@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.attention import values
-from attnspec.attention.arguments import lengths_of
-from attnspec.attention.bounds import Expected
-from attnspec.attention.cases import AttentionCase
-from attnspec.attention.inputs import Inputs
-from attnspec.attention.oracle import Forward, Upstream
-from attnspec.attention.subject import Attend
-from attnspec.attention.traces import exactly, inputs_of_trace
 from attnspec.core.compare import Bounded
 from attnspec.core.options import Options
 from attnspec.core.subject import Conventions
-from attnspec.siglip.cases import SiglipCase
-from attnspec.siglip.subject import Loss
-from attnspec.siglip.traces import replay
+from attnspec.kinds.attention import values
+from attnspec.kinds.attention.arguments import lengths_of
+from attnspec.kinds.attention.bounds import Expected
+from attnspec.kinds.attention.cases import AttentionCase
+from attnspec.kinds.attention.inputs import Inputs
+from attnspec.kinds.attention.oracle import Forward, Upstream
+from attnspec.kinds.attention.subject import Attend
+from attnspec.kinds.attention.traces import exactly, inputs_of_trace
+from attnspec.kinds.siglip.cases import SiglipCase
+from attnspec.kinds.siglip.subject import Loss
+from attnspec.kinds.siglip.traces import replay
 from attnspec.vectors.catalogue import Recipe
 from attnspec.vectors.selection import FEATURES
 

@@ -5,8 +5,8 @@ from itertools import product
 from typing import Any
 
 from attnspec.attention import traces as attention_traces
-from attnspec.attention.cases import AttentionCase
 from attnspec.core.options import DTYPES
+from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.vectors.catalogue.recipe import BOTH_SIZES, SINGLE, USUAL, WIDE, Recipe, seed_of
 
 BASE = {"keys": 19, "width": 8, "scores": "normal", "values": "normal"}

@@ -1,0 +1,1 @@
+"""Attention functions: q, k and v in, weighted values out."""

@@ -1,0 +1,325 @@
+"""The recipe for an attention call, and the values that each of its fields may take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from attnspec.core.cases import Axes, Case, Features, Space, space
+from attnspec.core.options import DTYPES
+from attnspec.kinds.attention import values, words
+from attnspec.kinds.attention.inputs import Form, Inputs, Window
+
+TILE_EDGES = [2**power + step for power in range(3, 14) for step in (-1, 0, 1)]
+LENGTHS = sorted(
+    [1, 2, 3, 4, 5, 6, 12, 24, 48, 70, 100, 130, 200, 300, 384, 700, 1500, 2051, 3000, *TILE_EDGES]
+)
+CONTEXT = 131_072  # the length at which a deep audit checks chosen rows
+WIDTHS = [1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 48, 59, 64, 72, 80, 96, 111, 128, 160, 192, 256]
+# A letter is an axis at full size, and 1 an axis that broadcasts.
+BROADCASTS = ["BHLS", "B1LS", "11LS", "B11S", "1HLS", "1H1S", "BH1S", "111S", "B1L1", "LS", "HLS", "1S", "S"]
+PER_SAMPLE = {"BS": "LS", "BLS": "HLS"}  # what a subject may mean instead, when it refuses the broadcast
+MASK_AXES = [*BROADCASTS, *PER_SAMPLE]
+MASKS = ["random", "all", "left", "right", "one", "blocks"]
+MASK_ENCODINGS = ["bool", "number", "infinite", "lowest"]
+BIASES = ["integers", "normal", "slopes", "steep", "far_below"]
+SCALES = [1.0, 0.37, 0.0, -0.6, 2.5]
+WINDOWS = [(1, 0), (0, 0), (1, 1), (2, 5), (3, None), (None, 2), (16, 16), (31, 0), (64, 3), (100, 0)]
+OFFSETS = [0, 1, 3, 40, -1]
+SHAPE = ("dtype", "batch", "kv_heads", "group", "queries", "keys", "width", "value_width")
+# Those with 7 tokens are free, since probing compiles them. A backward pass costs most, so it has fewest.
+BACKWARD_SHAPES = [
+    ("float32", 2, 3, 1, None, 7, 8, None),
+    ("float32", 2, 2, 2, 3, 17, 3, 24),
+    ("float16", 1, 1, 2, 67, 257, 160, None),
+]
+DROPOUT_SHAPE = ("float32", 2, 2, 1, None, 64, 64, None)  # a channel for each key
+FORWARD_SHAPES = [
+    ("float16", 2, 3, 1, None, 7, 8, None),
+    ("bfloat16", 2, 3, 1, None, 7, 8, None),
+    ("float32", 2, 3, 1, 7, 5, 8, None),
+    ("bfloat16", 1, 2, 2, None, 130, 16, None),
+    ("float32", 2, 2, 2, 1, 4097, 16, None),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionCase(Case):
+    kind: ClassVar[str] = "attention"
+    ladders: ClassVar[Axes] = {
+        "keys": tuple(LENGTHS),
+        "queries": (1, None, *LENGTHS[1:]),
+        "batch": (1, 2, 3),
+        "kv_heads": (1, 2, 3),
+        "group": (1, 2, 3),
+        "width": tuple(WIDTHS),
+        "value_width": (None, *WIDTHS),
+    }
+    value_fields: ClassVar = ("scores", "values", "mask", "bias", "padding", "sinks")
+
+    batch: int = 1
+    kv_heads: int = 1
+    group: int = 1  # query heads for each key and value head
+    queries: int | None = None  # None: as many as keys
+    keys: int = 1
+    width: int = 1
+    value_width: int | None = None  # None: the same as width
+    axes: int = 4
+    scores: str = "integers"  # a recipe in `values.queries_and_keys`
+    values: str = "integers"  # a recipe in `values.values`
+    scale: float | None = None
+    softcap: float | None = None
+    sinks: str | None = None
+    bias: str | None = None
+    bias_axes: str = "BHLS"  # also those of a mask that is encoded as a bias
+    float32_bias: bool = False
+    mask: str | None = None
+    mask_axes: str = "BHLS"
+    mask_encoding: str = "bool"
+    padding: str | None = None
+    lengths: str | None = None  # "full", "some_empty", or what is ragged: "keys", "both"
+    causal: bool = False
+    offset: int | None = None
+    window: Window | None = None
+    dropout: float = 0.0
+    training: bool = True
+    returns: str = ""  # "weights", "lse" or both
+    grad: str = ""  # the inputs to differentiate, or "all"
+    strides: str | None = None
+
+    @property
+    def heads(self) -> int:
+        return self.kv_heads * self.group
+
+    @property
+    def rows(self) -> int:
+        return self.queries or self.keys
+
+    @property
+    def channels(self) -> int:
+        return self.value_width or self.width
+
+    @property
+    def additive_mask(self) -> bool:
+        return self.mask is not None and self.mask_encoding in ("infinite", "lowest")
+
+    @property
+    def wrt(self) -> tuple[str, ...]:
+        present = ["q", "k", "v", *["bias"] * bool(self.bias), *["sinks"] * bool(self.sinks)]
+        return tuple(name for name in present if self.grad == "all" or name in self.grad.split())
+
+    def features(self) -> Features:
+        masked, biased = self.mask is not None, self.bias is not None or self.additive_mask
+        inner = self.strides is not None and self.strides.endswith(("transposed", "sliced"))
+        sizes, encoding = ("queries", "keys"), ("mask_encoding", "mask")
+        table: list[tuple[object, str, tuple[str, ...]]] = [
+            (True, self.dtype, ("dtype",)),
+            (not self.causal, "non_causal", ("causal",)),
+            (self.causal, "causal", ("causal",)),
+            (self.batch > 1, "batches", ("batch",)),
+            (self.kv_heads > 1, "heads", ("kv_heads",)),
+            (self.group > 1, "gqa", ("group",)),
+            (self.group > 1 and self.kv_heads > 1, "kv_groups", ("kv_heads", "group")),
+            (self.rows != self.keys, "cross", sizes),
+            (self.rows < self.keys, "more_keys", sizes),
+            (self.rows > self.keys, "more_queries", sizes),
+            (self.channels != self.width, "value_width", ("value_width",)),
+            (self.wrt, "backward", ("grad",)),
+            (self.scale is not None, "scale", ("scale",)),
+            (self.scale is not None and self.scale <= 0, "nonpositive_scale", ("scale",)),
+            (self.softcap, "softcap", ("softcap",)),
+            (self.sinks, "sinks", ("sinks",)),
+            (self.window, "window", ("window",)),
+            (self.offset is not None, "offset", ("offset",)),
+            (self.offset is not None and self.offset < 0, "negative_offset", ("offset",)),
+            (self.lengths, "lengths", ("lengths",)),
+            (self.lengths == "both", "query_lengths", ("lengths",)),
+            (self.lengths == "some_empty", "empty_sequences", ("lengths",)),
+            (self.padding, "padding", ("padding",)),
+            (self.dropout, "dropout", ("dropout",)),
+            (not self.training, "eval", ("training",)),
+            ("weights" in self.returns, "weights", ("returns",)),
+            ("lse" in self.returns, "lse", ("returns",)),
+            (self.bias, "bias", ("bias",)),
+            (masked, "mask", ("mask",)),
+            (masked and self.mask_encoding == "bool", "bool_mask", encoding),
+            (masked and self.mask_encoding == "number", "number_mask", encoding),
+            (self.additive_mask, "additive_mask", encoding),
+            (masked and not self.additive_mask, f"mask {self.mask_axes}", ("mask_axes", *encoding)),
+            (biased, f"bias {self.bias_axes}", ("bias_axes", "bias", *encoding)),
+            (biased and self.float32_bias and self.dtype != "float32", "float32_bias", ("float32_bias",)),
+            ("bias" in self.wrt, "bias_backward", ("grad", "bias")),
+            (self.strides, "strides", ("strides",)),
+            (inner, "inner_strides", ("strides",)),
+            (self.axes < 4, f"{self.axes}_axes", ("axes",)),
+        ]
+        return {name: causes for active, name, causes in table if active}
+
+    def work(self) -> int:
+        each_head = self.rows * self.keys + (self.rows + self.keys) * (self.width + self.channels) // 4
+        return self.batch * self.heads * (each_head + 1)
+
+    def within(self, work: int) -> Self:
+        """Lengths and widths are what a law chose, so only the numbers of samples and heads give way."""
+        case = self
+        if case.work() > work:
+            order = self.random("trim").sample(["batch", "kv_heads", "group"], 3)
+            for name, most in [(name, most) for most in (2, 1) for name in order]:
+                if case.work() > work:
+                    case = case.but(**{name: min(most, getattr(case, name))})
+        return case
+
+    def shared_shapes(self) -> list[dict[str, Any]]:
+        rows = BACKWARD_SHAPES if self.grad else BACKWARD_SHAPES + FORWARD_SHAPES
+        return [dict(zip(SHAPE, row, strict=True)) for row in rows + [DROPOUT_SHAPE] * bool(self.dropout)]
+
+    def variants(self, axes: Axes) -> list[Self]:
+        lively = self.but(seed=self.seed + 1)
+        for name, dull in {
+            "scores": ("integers", "zero", "one_power_of_two"),
+            "values": ("integers",),
+        }.items():
+            if getattr(self, name) in dull and "normal" in axes.get(name, ()):
+                lively = lively.but(**{name: "normal"})
+        dense = lively.scores == "sparse" and "normal" in axes.get("scores", ())  # sparse ones skip channels
+        return [self, lively, lively.but(seed=self.seed + 2, scores="normal" if dense else lively.scores)]
+
+    def relations(self) -> list[tuple[str, Callable[[Any], bool], dict[str, Any]]]:
+        level = {"queries": None, "keys": max(self.rows, self.keys)}
+        every: list[tuple[str, Callable[[Any], bool], dict[str, Any]]] = [
+            ("more keys than queries", lambda case: case.rows < case.keys, level),
+            ("more queries than keys", lambda case: case.rows > case.keys, level),
+            (
+                "a value width other than the head width",
+                lambda c: c.channels != c.width,
+                {"value_width": None},
+            ),
+        ]
+        return [(text, holds, undone) for text, holds, undone in every if holds(self)]
+
+    def untied(self) -> list[Self]:
+        return [self.but(queries=self.keys, keys=3)] if self.queries is None and self.keys > 8 else []
+
+    def roomy(self) -> dict[str, Any]:
+        least = {"batch": 2, "kv_heads": 2, "keys": 5, "width": 3}
+        sizes = {name: max(size, getattr(self, name)) for name, size in least.items()}
+        return sizes | {"queries": self.queries and max(self.queries, 3)}
+
+    def substitutes(self, name: str) -> list[tuple[str, Any]]:
+        if name == "dtype":  # a wider one runs out of range too, at larger scores
+            return [("scores", "large"), ("group", 2), ("kv_heads", 2)]
+        hiding = {"causal": True, "window": (1, 0), "mask": "random", "padding": "left", "lengths": "keys"}
+        if name in hiding:
+            return list(hiding.items())
+        more_heads: list[tuple[str, Any]] = [("group", 2), ("kv_heads", 2)]
+        # A causal first query sees one key, however many there are.
+        return [*more_heads, ("causal", True)] if name == "keys" else more_heads
+
+    def uses(self, name: str, off: Any) -> bool:
+        return super().uses(name, off) or (name == "bias" and self.additive_mask)
+
+    def wider(self, name: str) -> list[tuple[str, Callable[[Any], bool]]]:
+        def any_of(*names: str) -> Callable[[Any], bool]:
+            return lambda case: any(getattr(case, name) for name in names)
+
+        groups = {
+            "the causal rule or a window": ("causal", "window"),
+            "hidden keys": ("causal", "window", "mask", "padding", "lengths"),
+        }
+        wider = [(text, any_of(*names)) for text, names in groups.items() if name in names]
+        if name == "queries" and self.rows != self.keys:
+            wider.append(
+                ("unequal numbers of queries and keys", lambda c: c.rows != c.keys or c.lengths == "keys")
+            )
+        if name in ("kv_heads", "group"):
+            # With three axes, a subject cannot tell samples from heads.
+            wider.append(("heads > 1", lambda case: (case.batch if case.axes == 3 else case.heads) > 1))
+        return wider
+
+    def size(self, name: str) -> int:
+        return {"queries": self.rows, "value_width": self.channels}.get(name) or super().size(name)
+
+    def noun(self, name: str) -> str:
+        return words.NOUNS.get(name) or super().noun(name)
+
+    def is_obvious(self, name: str, most: int) -> bool:
+        # A test of dropout needs many weights to count, whatever the fault needs.
+        return bool(self.dropout) or (name in ("keys", "width") and most == 1)
+
+    def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
+        return words.describe(name, failing, every)
+
+    def inputs(self) -> Inputs:
+        q, k = values.queries_and_keys(self)
+        query_lengths, key_lengths = values.lengths(self)
+        inputs = Inputs(
+            q=q,
+            k=k,
+            v=values.values(self),
+            scale=self.scale,
+            softcap=self.softcap,
+            bias=values.bias(self),
+            sinks=values.sinks(self),
+            mask=None if self.additive_mask else values.mask(self, self.mask, self.mask_axes),
+            padding=None if (real := values.mask(self, self.padding, "BS")) is None else real[:, 0, 0],
+            query_lengths=query_lengths,
+            key_lengths=key_lengths,
+            causal=self.causal,
+            offset=self.offset,
+            window=self.window,
+            dropout=self.dropout,
+            form=Form(
+                axes=self.axes,
+                mask_encoding=self.mask_encoding,
+                mask_axes=self.mask_axes,
+                bias_axes=self.bias_axes,
+                strides=self.strides,
+                returns=tuple(self.returns.split()),
+                wrt=self.wrt,
+                training=self.training,
+                seed=self.seed,
+            ),
+        )
+        return values.with_repeated_samples(inputs)
+
+
+# What every law varies unless it says otherwise.
+SHAPES: dict[str, Any] = {
+    "dtype": list(DTYPES),
+    "batch": [1, 2, 3],
+    "kv_heads": [1, 2, 3],
+    "group": [1, 2, 4],
+    "keys": [1, 2, 5, 17, 33, 70, 130],
+    "queries": [1, None, 3, 19, 67],
+    "width": [1, 3, 8, 16, 64],
+    "value_width": [None, 5, 24],
+    "scores": ["integers", "normal", "sparse", "sharp"],
+    "values": ["integers", "normal", "one_hot", "shifted"],
+    "causal": [False, True],
+    "mask_encoding": MASK_ENCODINGS,
+    "mask_axes": MASK_AXES,
+    "bias_axes": MASK_AXES,
+}
+# Groups of axes for a law to add: `attention_cases(**HIDING)`.
+HIDING: dict[str, Any] = {
+    "mask": [None, *MASKS],
+    "padding": [None, "left", "right"],
+    "lengths": [None, "keys", "both"],
+    "window": [None, (1, 0), (2, 5), (16, 16), (40, 0)],
+    "offset": [None, 3],
+}
+SCORING: dict[str, Any] = {
+    "scale": [None, 0.37, -0.6],
+    "softcap": [None, 2.0, 30.0],
+    "sinks": [None, "normal"],
+    "bias": [None, "normal", "slopes"],
+}
+# With q = 0 and one-hot values, the output spells out which keys a query sees, whatever the scale.
+VISIBILITY: dict[str, Any] = {"scores": "zero", "values": ["one_hot", "markers"], "width": [4, 16, 64]}
+# These say how a mask is given. They are varied only when asked for; otherwise they serve to fit limits.
+ENCODINGS: dict[str, Any] = {name: SHAPES[name] for name in ("mask_encoding", "mask_axes", "bias_axes")}
+
+
+def attention_cases(**choices: Any) -> Space:
+    """The cases for a law. Each keyword is a field of `AttentionCase` or of `Space`."""
+    spare = {name: values for name, values in ENCODINGS.items() if name not in choices}
+    return space(AttentionCase, SHAPES, spare=tuple(spare), **choices)

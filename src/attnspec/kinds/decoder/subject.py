@@ -1,0 +1,173 @@
+"""A language model as the laws see it: tokens in, logits out."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from attnspec.core.cases import Case
+from attnspec.core.compare import Bounded, as_float64, assert_within
+from attnspec.core.options import Options
+from attnspec.core.precision import CONVENTIONS, precision_of
+from attnspec.core.trial import subject_code
+from attnspec.diagnose.faults import randomness
+from attnspec.infer.signatures import REQUIRED, assign_roles, parameters_of
+from attnspec.inside.copies import copy_of
+from attnspec.inside.modules import ModuleSubject
+from attnspec.inside.noise import jittered
+from attnspec.kinds.decoder.cases import DecoderCase, Inputs
+from attnspec.kinds.decoder.signature import PAD_IDS, ROLES, Result, declared
+
+# Given a module and the batch size, readies the module and returns an empty cache.
+Opener = Callable[[nn.Module, int], Any]
+FORBIDDEN = torch.finfo(torch.float16).min  # a logit at or below this stands for -inf
+
+
+class Decode(ModuleSubject):
+    kind: ClassVar[str] = "decoder"
+    choices: ClassVar = {
+        "weights": ("random", "real"),
+        "logits": ("all", "all_with_targets", "all_without_targets", "last"),
+        "targets": ("aligned", "shifted_inside"),
+        "loss": ("cross_entropy", "with_auxiliary"),
+        "padding_mask": ("keep", "keep_bool", "block"),
+        "cached_mask": ("whole", "new"),
+        "positions": ("per_row", "shared"),
+        "packing": ("document_ids", "position_ids"),
+        "packed_positions": ("restart", "continue"),
+        "float32_products": CONVENTIONS["float32_products"],
+    }
+    declarable = ("vocabulary", "length", "ignore_index", "remote_code")
+    features = ("loss", "ignored", "padding", "packing", "cache", "positions", "training", "against")
+
+    def __init__(self, module: Any, options: Options) -> None:
+        super().__init__(module, options)
+        self.parameters = parameters_of(module)
+        self.first_parameter = next(iter(self.parameters), "")
+        self.parameters.pop(self.first_parameter, None)
+        self.pad_ids = sorted({int(token) for token in declared(module, PAD_IDS)})
+        self.roles = assign_roles(self.parameters, ROLES)
+        if type(self.parameters.get(self.roles.get("positions", ""))) is int:  # such as pos=0
+            self.roles["start"] = self.roles.pop("positions")
+        self.alphabet = torch.zeros(1, dtype=torch.long)  # the tokens to draw; 0 is safe until they are found
+        self.ignore_index = -100
+        self.open_cache: Opener = lambda module, batch: None
+        self.original: Decode | None = None
+        self.jittered: dict[str, list[nn.Module]] = {}
+
+    def requires(self, role: str) -> bool:
+        return role in self.roles and self.parameters[self.roles[role]] is REQUIRED
+
+    def takes(self, case: Case) -> bool:
+        """Any length up to the longest, so that a boundary can be found between those that are generated."""
+        rounded = self.adapt(case).size("length")
+        return rounded >= case.size("length") and super().takes(case.but(length=rounded))
+
+    def inputs(self, case: DecoderCase) -> Inputs:
+        inputs = Inputs(case.draw(self.alphabet, "tokens"))
+        if case.padding:
+            inputs = inputs.but(real=case.real())
+        if case.packed:
+            documents, positions = case.documents()
+            inputs = inputs.but(documents=documents, positions=positions)
+        elif case.positions or case.padding in ("left", "both"):
+            # Like transformers' generate: a model that takes positions is told where each row starts.
+            inputs = inputs.but(positions=(inputs.is_real().cumsum(1) - 1).clamp(min=0))
+        if case.loss and self.conventions["logits"] in ("all", "all_with_targets"):
+            inputs = inputs.but(targets=case.draw(self.alphabet, "targets"))
+        return inputs
+
+    def rewritten(self, case: DecoderCase, inputs: Inputs, where: Tensor) -> Inputs:
+        """The inputs, with a different token wherever `where` holds."""
+        size = len(self.alphabet)
+        moved = torch.searchsorted(self.alphabet, inputs.tokens) + case.draw(torch.arange(1, size), "rewrite")
+        return inputs.but(tokens=self.alphabet[moved % size].where(where, inputs.tokens))
+
+    def keywords(self, inputs: Inputs, **caching: Any) -> dict[str, Any]:
+        """The inputs in the model's own terms, with stand-ins for what it cannot do without."""
+        given = {role: x for role, x in vars(inputs).items() if x is not None} | caching
+        stand_ins = {"targets": inputs.tokens, "real": inputs.is_real(), "positions": inputs.places()}
+        stand_ins |= {"documents": torch.ones_like(inputs.tokens)}
+        needed: dict[str, Any] = {**stand_ins, "cache": None, "start": 0}
+        given = {"use_cache": False} | {k: v for k, v in needed.items() if self.requires(k)} | given
+        if self.conventions["logits"] == "all_with_targets" and not caching:
+            given.setdefault("targets", inputs.tokens)
+        if (real := given.get("real")) is not None:
+            encodings = {"keep": real.long(), "keep_bool": real, "block": ~real}
+            given["real"] = encodings[self.conventions["padding_mask"]]
+        if "positions" in given and self.conventions["positions"] == "shared":
+            positions = given.pop("positions")
+            if inputs.real is None and inputs.documents is None:
+                given["positions"] = positions[0]
+            elif self.requires("positions"):
+                given["positions"] = inputs.places()[0] + caching.get("start", 0)
+        return {
+            name: given[role] if role == "cache" else self.placed(given[role])
+            for role, name in self.roles.items()
+            if role in given
+        }
+
+    def placed(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.to(self.options.device, copy=True, memory_format=torch.contiguous_format)
+
+    def call(
+        self, case: DecoderCase, inputs: Inputs, module: nn.Module, *, grad: bool = False, **caching: Any
+    ) -> Result:
+        tokens, keywords = self.placed(inputs.tokens), self.keywords(inputs, **caching)
+        torch.manual_seed(case.seed)  # the same dropout in each call of a case
+        with subject_code({"tokens": tokens, **keywords}), torch.set_grad_enabled(grad):
+            return Result(self.run(module, (tokens,), keywords, stateful=bool(caching)))
+
+    def ready(self, case: DecoderCase, module: nn.Module | None = None) -> nn.Module:
+        """The module to call. Training may update its statistics, so that happens on a copy."""
+        module = self.copy_in(case.dtype) if module is None else module
+        return copy_of(module).train() if case.training else module
+
+    def logits(self, case: DecoderCase, inputs: Inputs, module: nn.Module | None = None) -> Tensor:
+        module, (batch, length) = self.ready(case, module), inputs.tokens.shape
+        if self.conventions["logits"] != "last":
+            return comparable(self.call(case, inputs, module).logits(batch, length))
+        results = (self.call(case, inputs[:, : end + 1], module) for end in range(length))
+        return comparable(torch.cat([result.logits(batch, 1, or_last=True) for result in results], 1))
+
+    def exercise(self, case: DecoderCase) -> None:
+        self.call(case, self.inputs(case), self.ready(case))
+
+    def unsteadiness(self, case: DecoderCase) -> str | None:
+        inputs = self.inputs(case)
+        return randomness(lambda seed: self.logits(case.but(seed=seed, training=False), inputs))
+
+    def neighbours(self, case: DecoderCase) -> list[nn.Module]:
+        if case.dtype not in self.jittered:
+            longest = max(self.limits.sizes.get("length", [1]))
+            self.jittered[case.dtype] = jittered(
+                self.copy_in(case.dtype), self.precision(case.torch_dtype), longest
+            )
+        return self.jittered[case.dtype]
+
+    def noise(self, case: DecoderCase, inputs: Inputs) -> Tensor:
+        """How far apart rounding can put two right results; see `spec/decoder.md`."""
+        up, down = (self.logits(case, inputs, module)[inputs.is_real()] for module in self.neighbours(case))
+        return spread(up, down, case.torch_dtype)
+
+    def assert_same(
+        self, case: DecoderCase, actual: Tensor, expected: Tensor, inputs: Inputs, where: Tensor, what: str
+    ) -> None:
+        """`expected` are the logits of `inputs`, and they are judged at the positions `where` (B, L)."""
+        agree = actual.shape == expected.shape and actual[where].equal(expected[where])
+        noise = torch.zeros(()) if agree else self.noise(case, inputs)
+        if not agree or not expected[where].isfinite().all():
+            assert_within(actual, Bounded(expected, noise).only(where[..., None]), what)
+
+
+def comparable(logits: Tensor) -> Tensor:
+    """Some models forbid a token with a logit of -inf, and two of those agree."""
+    return as_float64(logits).clamp(min=FORBIDDEN)
+
+
+def spread(up: Tensor, down: Tensor, dtype: torch.dtype) -> Tensor:
+    last_roundings = 2 * precision_of(dtype, "float32").u * up.abs() * (up > FORBIDDEN)
+    return ((up - down).abs() + last_roundings).nan_to_num(0, 0, 0).max()

@@ -1,0 +1,1 @@
+"""Multi-head attention modules, which hold their own projections, and whole blocks around them."""

@@ -1,0 +1,158 @@
+"""Finds the named fault that reproduces a loss's wrong results, on inputs that it has not seen yet."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from attnspec.core.compare import Bounded, as_float64
+from attnspec.core.errors import Discard, Misshapen, Rejected
+from attnspec.core.trial import trial
+from attnspec.diagnose.boundary import Boundary
+from attnspec.diagnose.faults import FEWEST_WITNESSES, fails, reproduces
+from attnspec.kinds.siglip.cases import Batch, SiglipCase
+from attnspec.kinds.siglip.oracle import Exact, softplus
+
+if TYPE_CHECKING:
+    from attnspec.kinds.siglip.subject import Loss
+
+
+def unit(rows: Tensor, least: float = 0) -> Tensor:
+    return torch.div(rows, rows.norm(dim=-1, keepdim=True).clamp(min=least))
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The loss in steps, so that a fault can replace one."""
+
+    x: Callable[[Tensor], Tensor] = unit
+    y: Callable[[Tensor], Tensor] = unit
+    logits: Callable[[Tensor, Tensor, Tensor], Tensor] = lambda cosines, t, b: t * cosines + b
+    labels: Callable[[Tensor], Tensor] = lambda matches: 2 * matches - 1
+    total: Callable[[Tensor], Tensor] = lambda terms: terms.sum() / len(terms)
+
+    @torch.enable_grad()
+    def results(self, batch: Batch, conventions: Mapping[str, str]) -> dict[str, Tensor]:
+        leaves = {name: as_float64(value).clone().requires_grad_() for name, value in vars(batch).items()}
+        x, y, t, b = leaves.values()
+        if conventions["normalisation"] == "inside":
+            x, y = self.x(x), self.y(y)
+        logits = self.logits(x @ y.T, t.exp() if conventions["temperature"] == "log" else t, b)
+        loss = self.total(softplus(-self.labels(torch.eye(len(x))) * logits))
+        gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+        return {"loss": loss.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+def after_logits(change: Callable[..., Tensor], *arguments: Any) -> Steps:
+    return Steps(logits=lambda cosines, t, b: change(t * cosines + b, *arguments))
+
+
+def both_towers(normalise: Callable[..., Tensor], *arguments: Any) -> Steps:
+    return Steps(x=lambda x: normalise(x, *arguments), y=lambda y: normalise(y, *arguments))
+
+
+FAULTS = {
+    "The sum is divided by n², not by n.": Steps(total=torch.mean),
+    "The sum is not divided by n.": Steps(total=torch.sum),
+    "The sum is divided by 2n, not by n.": Steps(total=lambda terms: terms.sum() / len(terms) / 2),
+    "The matches are counted twice.": Steps(total=lambda terms: (terms.sum() + terms.trace()) / len(terms)),
+    "Only the matches are counted.": Steps(total=lambda terms: terms.trace() / len(terms)),
+    "Only the upper triangle is summed.": Steps(total=lambda terms: terms.triu().sum() / len(terms)),
+    "Only the lower triangle is summed.": Steps(total=lambda terms: terms.tril().sum() / len(terms)),
+    "The bias has the wrong sign.": Steps(logits=lambda cosines, t, b: t * cosines - b),
+    "The bias is never added.": Steps(logits=lambda cosines, t, b: t * cosines),
+    "The bias is added before the temperature multiplies.": Steps(logits=lambda c, t, b: t * (c + b)),
+    "The temperature divides where it should multiply.": Steps(logits=lambda c, t, b: c / t + b),
+    "The temperature is never applied.": Steps(logits=lambda cosines, t, b: cosines + b),
+    "The labels are 0 and 1, not -1 and 1.": Steps(labels=lambda matches: matches),
+    "The labels have the wrong sign.": Steps(labels=lambda matches: 1 - 2 * matches),
+    "The tower x is not normalised.": Steps(x=torch.clone),
+    "The tower y is not normalised.": Steps(y=torch.clone),
+    "No gradient flows through the rows' lengths.": both_towers(
+        lambda rows: rows / rows.norm(dim=-1, keepdim=True).detach()
+    ),
+    **{f"Rows shorter than {n:g} are left short.": both_towers(unit, n) for n in (1, 0.1, 1e-2)},
+    **{
+        f"The logits are clamped to ±{n}.": after_logits(torch.clamp, -n, n)
+        for n in (10, 20, 30, 50, 80, 100)
+    },
+    "The logits pass through bfloat16.": after_logits(lambda logits: logits.bfloat16().double()),
+    "The logits pass through float16.": after_logits(lambda logits: logits.half().double()),
+}
+
+
+@dataclass(frozen=True)
+class Witness:
+    """One call on which the subject is wrong."""
+
+    batch: Batch
+    wrong: dict[str, tuple[Tensor, Bounded]]
+
+    def fits(self, other: Mapping[str, Tensor]) -> bool:
+        """A wrong loss decides alone: its gradients may have lost more digits than it has."""
+        names = ["loss"] if "loss" in self.wrong else list(self.wrong)
+        return all(reproduces(other[name], *self.wrong[name]) for name in names)
+
+
+def explain(loss: "Loss", case: SiglipCase, boundary: Boundary) -> str | None:
+    witnesses = [found for fresh in fresh_cases(loss, case, boundary) if (found := witness(loss, fresh))]
+    if len(witnesses) < FEWEST_WITNESSES:
+        return None
+    names = list(dict.fromkeys(name for w in witnesses for name in w.wrong))
+    fitting = (
+        diagnosis
+        for diagnosis, steps in FAULTS.items()
+        if all(w.fits(steps.results(w.batch, loss.conventions)) for w in witnesses)
+    )
+    if "loss" in names:
+        infinite = all("loss" in w.wrong and w.wrong["loss"][0].isinf() for w in witnesses)
+        return next(fitting, None) or (why_infinite(loss, case, witnesses) if infinite else None)
+    multiples = (
+        f"The gradient of {', '.join(names)} is {factor:g} times what it should be."
+        if factor
+        else f"No gradient flows into {', '.join(names)}."
+        for factor in (0, -1, 2, 0.5)
+        if all(reproduces(factor * right.value, x, right) for w in witnesses for x, right in w.wrong.values())
+    )
+    otherwise = f"The backward pass gets {', '.join(f'd{name}' for name in names)} wrong."
+    return f"The forward pass is right. {next(multiples, None) or next(fitting, otherwise)}"
+
+
+def why_infinite(loss: "Loss", case: SiglipCase, witnesses: list[Witness]) -> str:
+    """log(sigmoid(z)) and log(1 + exp(-z)) are lost at the same z, so the words name both."""
+
+    def out_of_range(batch: Batch) -> bool:
+        wrongness = Exact(batch, loss.conventions, slice(None), slice(None)).wrongness
+        return bool(wrongness.to(batch.x.dtype).exp().isinf().any())
+
+    tame = loss.adapt(case.but(t=1.0, bias=0.0, lengths="unit", grad=""))
+    if all(out_of_range(w.batch) for w in witnesses) and fails(loss.assert_agrees, tame) is False:
+        return "The loss is infinite where a pair's sigmoid underflows, or its exponential overflows."
+    return "The loss is infinite, though the answer fits its dtype."
+
+
+def fresh_cases(loss: "Loss", case: SiglipCase, boundary: Boundary) -> Iterator[SiglipCase]:
+    """Larger and livelier than the counterexample, on which many explanations would agree."""
+    for step in range(1, 5):
+        fresh = case.but(seed=case.seed + step, grad=case.grad and "all", upstream=1.0)
+        changes: dict[str, Any] = {"rows": "normal", "n": case.n + step, "width": case.width + step}
+        changes |= {"t": case.t + step / 2, "bias": case.bias - step / 3}
+        if step % 2 and case.lengths != "drawn":
+            changes["lengths"] = "stretched"
+        for name, value in changes.items():
+            other = loss.adapt(fresh.but(**{name: value}))
+            if loss.takes(other) and boundary.holds(other):
+                fresh = other
+        yield fresh
+
+
+def witness(loss: "Loss", case: SiglipCase) -> Witness | None:
+    try:
+        with trial(case):
+            results = loss.compared(case)
+    except (Rejected, Discard, Misshapen):
+        return None
+    wrong = {name: (actual, right) for name, (actual, right) in results.items() if not right.admits(actual)}
+    return Witness(loss.batch(case), wrong) if wrong else None
