@@ -9,8 +9,9 @@ from functools import partial
 from rich.console import Console
 from rich.table import Table
 
-from attnspec.core.laws import discover
-from attnspec.core.options import EFFORTS, KINDS
+from attnspec.core.kind import kinds
+from attnspec.core.options import EFFORTS
+from attnspec.loading.discovery import discover
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from benchmarks.peers import RULES
@@ -58,7 +59,7 @@ def idle_among(kind, effort, names, clauses):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kind", choices=KINDS, default="attention")
+    parser.add_argument("--kind", choices=list(kinds()), default="attention")
     parser.add_argument("--seeds", type=int, default=1, help="0 runs the peers alone")
     parser.add_argument("--effort", choices=EFFORTS, default="standard")
     parser.add_argument("--no-peers", action="store_true")

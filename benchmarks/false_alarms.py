@@ -16,7 +16,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from attnspec.core.laws import discover
+from attnspec.loading.discovery import discover
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from gallery import entries

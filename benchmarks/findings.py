@@ -12,10 +12,10 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
-from attnspec.core.laws import discover
-from attnspec.core.options import KINDS
+from attnspec.core.kind import kinds
 from attnspec.core.subject import Subject
 from attnspec.diagnose.grouping import causes, verdict_of
+from attnspec.loading.discovery import discover, laws_for
 from attnspec.report.model import Check, by_clause
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
@@ -62,7 +62,7 @@ def failure_outside(boundaries, subject, entry):
 
 def judged(asked, kind, name):
     """The grade of all the findings together, their number, and each one's script and its problem."""
-    entry, laws = entry_named(kind, name), [law for law in discover() if law.kind == kind]
+    entry, laws = entry_named(kind, name), laws_for(kind)
     subject = bound(entry)
     with like_a_worker():
         checks = undiagnosed(subject, laws, asked.cache and asked.cache / f"{kind}-{name}.json")
@@ -82,7 +82,7 @@ def judged(asked, kind, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kind", choices=KINDS, nargs="+", default=KINDS)
+    parser.add_argument("--kind", choices=list(kinds()), nargs="+", default=list(kinds()))
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these faults instead of all")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the undiagnosed checks between runs")
     parser.add_argument("--no-reproducers", action="store_true")

@@ -19,11 +19,11 @@ from safetensors.torch import load_file, save_file
 
 from attnspec.core.clauses import clause
 from attnspec.core.errors import Rejected, Violation
-from attnspec.core.laws import discover
 from attnspec.core.options import EFFORTS
 from attnspec.kinds.attention.cases import BROADCASTS
 from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.siglip.cases import Batch
+from attnspec.loading.discovery import discover
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from attnspec.vectors.catalogue import recipes

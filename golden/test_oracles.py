@@ -5,8 +5,8 @@ import torch
 
 from attnspec import Bounded, assert_within
 from attnspec.attention import Attend, AttentionCase
+from attnspec.core.choices import Conventions
 from attnspec.core.options import Options
-from attnspec.core.subject import Conventions
 from attnspec.core.traces import traces
 from attnspec.decoder import mean_loss, row_losses
 from attnspec.golden.test_replay_mha import replayed

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from attnspec.cli import app
-from attnspec.core.laws import discover
 from attnspec.core.options import Options
+from attnspec.loading.discovery import discover
 from attnspec.report.model import merged
 from attnspec.run.bind import bind
 from attnspec.run.check import check

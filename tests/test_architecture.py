@@ -4,7 +4,20 @@ import re
 
 from gallery import ROOT
 
-LAYERS = ["core", "frameworks", "attention", "mha", "decoder", "siglip", "report", "repro", "run", "vectors"]
+LAYERS = [
+    "core",
+    "report",
+    "loading",
+    "infer",
+    "inside",
+    "search",
+    "diagnose",
+    "frameworks",
+    "kinds",
+    "repro",
+    "run",
+    "vectors",
+]
 
 
 def test_a_folder_imports_only_from_those_before_it():

@@ -8,8 +8,8 @@ import pytest
 
 from attnspec.config import find_config
 from attnspec.core.errors import AuditError
-from attnspec.core.laws import discover
 from attnspec.core.options import options_from
+from attnspec.loading.discovery import discover
 from attnspec.report.files import write_reproducers
 from attnspec.report.model import Check, Report
 from attnspec.report.text import coverage

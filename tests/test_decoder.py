@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from attnspec import AuditError, audit
-from attnspec.core.laws import discover
 from attnspec.core.options import DTYPES
 from attnspec.decoder import DecoderCase
 from attnspec.diagnose.grouping import diagnose
 from attnspec.impl.decoder import Decoder
+from attnspec.loading.discovery import discover
 from attnspec.run.inline import like_a_worker
 from gallery.decoder import correct, leaks, losses, positions
 from support import bound, check_clause

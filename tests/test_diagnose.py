@@ -2,8 +2,8 @@
 
 import pytest
 
-from attnspec.core.laws import discover
 from attnspec.diagnose.grouping import diagnose
+from attnspec.loading.discovery import laws_for
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from gallery import entries
@@ -14,7 +14,7 @@ from gallery.judge import bound
 def diagnosed(kind, name, *clauses, effort="quick"):
     """The first failure of each clause, diagnosed together."""
     subject = bound(next(entry for entry in entries(kind) if entry.name == name), effort=effort)
-    laws = [law for law in discover() if law.kind == kind]
+    laws = laws_for(kind)
     with like_a_worker():
         chosen = [[law for law in laws if law.clause == f"{kind}.{clause}"] for clause in clauses]
         failures = [next(c for law in some if (c := check(law, subject)).counterexample) for some in chosen]

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from attnspec.attention import attention_cases
-from attnspec.core.laws import discover
 from attnspec.impl.attention import attention
+from attnspec.loading.discovery import discover
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from attnspec.search.covering import covered, generate
@@ -48,7 +48,8 @@ def test_a_seed_gives_the_same_cases_whatever_is_imported(tmp_path):
     (tmp_path / "constants.py").write_text(f"NUMBERS = {list(range(-300, 300))}\n")
     script = """
 import json, sys
-from attnspec.attention import attention_cases, bind
+from attnspec.attention import attention_cases
+from attnspec.run.bind import bind
 from attnspec.search.covering import generate
 from attnspec.core.options import Options
 from attnspec.impl.attention import attention

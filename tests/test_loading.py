@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from attnspec.core.errors import AuditError
-from attnspec.core.laws import discover
 from attnspec.impl.attention import attention
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.loading.adapters import applied
+from attnspec.loading.discovery import discover
 from attnspec.loading.scripts import NAMED
 from attnspec.loading.targets import load, notes_on_loading
 from attnspec.repro import with_reproducers

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from attnspec.attention import contexts
-from attnspec.core.laws import discover
 from attnspec.diagnose.grouping import diagnose
 from attnspec.impl.attention import attention
+from attnspec.loading.discovery import discover
 from attnspec.report.model import merged
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker

@@ -14,10 +14,10 @@ import torch
 from attnspec import AuditError
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Violation
-from attnspec.core.laws import discover
 from attnspec.frameworks.onnx import INPUTS, reference, runtime
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.inputs import Inputs
+from attnspec.loading.discovery import discover
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from support import bound

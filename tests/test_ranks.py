@@ -9,12 +9,13 @@ import pytest
 from torch import distributed as dist
 
 from attnspec.core.errors import AuditError
-from attnspec.core.laws import discover
 from attnspec.core.options import Options
 from attnspec.impl.ring import ring_loss
+from attnspec.kinds.siglip import ranks_faults
+from attnspec.loading.discovery import discover
+from attnspec.run.bind import bind
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
-from attnspec.siglip import bind, ranks_faults
 from gallery.siglip import distributed as zoo
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attnspec.core.laws import discover
+from attnspec.loading.discovery import discover
 from attnspec.loading.targets import load
 from attnspec.repro import prelude, with_reproducers
 from attnspec.repro.program import Program

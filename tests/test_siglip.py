@@ -10,16 +10,18 @@ from torch.nn import functional as F
 import attnspec
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
-from attnspec.core.laws import discover
 from attnspec.core.options import Options
 from attnspec.impl.attention import attention
 from attnspec.impl.decoder import Decoder
 from attnspec.impl.multihead import FusedMultiHeadAttention
 from attnspec.impl.siglip import SigLIPLoss
 from attnspec.kinds.siglip.bounds import Expected
+from attnspec.kinds.siglip.probing import resembles
+from attnspec.loading.discovery import discover
+from attnspec.run.bind import bind
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
-from attnspec.siglip import SiglipCase, bind, resembles
+from attnspec.siglip import SiglipCase
 from gallery.siglip import correct, faulty
 from gallery.siglip.correct import Anonymous, logits_of, terms, total
 

@@ -4,8 +4,8 @@ import re
 from importlib import resources
 
 from attnspec.core.clauses import clauses
-from attnspec.core.laws import discover
-from attnspec.core.options import KINDS
+from attnspec.core.kind import kinds
+from attnspec.loading.discovery import discover
 
 
 def test_every_clause_has_a_check_and_every_check_a_clause():
@@ -20,7 +20,7 @@ def test_no_heading_that_looks_like_a_clause_is_lost_or_repeated():
 
 def test_every_clause_says_something_and_every_kind_has_a_core():
     assert all(clause.text for clause in clauses().values())
-    assert {clause.id.split(".")[0] for clause in clauses().values() if clause.core} == set(KINDS)
+    assert {clause.id.split(".")[0] for clause in clauses().values() if clause.core} == {*kinds(), "contract"}
 
 
 def test_law_names_are_unique_because_workers_are_sent_them():

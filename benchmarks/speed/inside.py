@@ -12,9 +12,9 @@ from hypothesis.extra import numpy as arrays
 
 import attnspec
 from attnspec.attention import Attend, Inputs, attention_cases
+from attnspec.core.choices import Conventions
 from attnspec.core.laws import Law
 from attnspec.core.options import Options
-from attnspec.core.subject import Conventions
 from attnspec.kinds.attention.contexts import peak_memory
 from attnspec.run.bind import bind
 from attnspec.run.check import check

@@ -20,7 +20,7 @@ HOMES = {
     "AuditError": "core.errors",
     "Bounded": "core.compare",
     "Report": "report.model",
-    "assert_attention_close": "attention.close",
+    "assert_attention_close": "kinds.attention.close",
     "assert_conforms": "api",
     "assert_within": "core.compare",
     "assume": "core.errors",

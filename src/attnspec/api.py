@@ -9,9 +9,9 @@ from typing import Any
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.laws import require_asserts
-from attnspec.core.options import KINDS, options_from
+from attnspec.core.options import options_from
 from attnspec.loading.targets import parse
-from attnspec.report.model import Report, crash_clause
+from attnspec.report.model import Report
 from attnspec.run.pool import Pool, Progress
 
 MOST_DEFAULT_JOBS = 4  # each worker pays for its own import of torch
@@ -59,9 +59,8 @@ def audit(
         expected_failures=expected_failures,
         reproduce=subject if reproduce and isinstance(subject, str) else None,
     )
-    known = [*clauses(), *map(crash_clause, KINDS)]
     if not options.properties:  # which may add clauses
-        options.require_known_clauses(known)
+        options.require_known_clauses(clauses())
     for given in (subject, against):
         if isinstance(given, str):
             parse(given)
@@ -81,7 +80,7 @@ def audit(
     report = Report(**vars(profile), target=target, seed=seed, effort=effort, strict=strict, checks=checks)
     if report.partial:
         raise Interrupted(report)
-    options.require_known_clauses(dict.fromkeys([*known, *(check.clause for check in checks)]))
+    options.require_known_clauses(dict.fromkeys([*clauses(), *(check.clause for check in checks)]))
     return report
 
 

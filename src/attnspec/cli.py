@@ -17,11 +17,15 @@ from attnspec import api
 from attnspec.config import Entry, find_config
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
-from attnspec.core.options import DTYPES, EFFORTS, KINDS, LIKES, parse_settings, require_one_of
+from attnspec.core.kind import kinds
+from attnspec.core.options import DTYPES, EFFORTS, LIKES, options_from, parse_settings, require_one_of
+from attnspec.loading.targets import parse
 from attnspec.report.files import Outputs
 from attnspec.report.model import EXIT_STATUS, Report
 from attnspec.report.terminal import complain, exit_on_error, show
 from attnspec.report.text import as_string, plain, render, section, table
+from attnspec.report.toml import to_toml
+from attnspec.run.pool import pinned_contract
 from attnspec.run.signals import ending_like_ctrl_c
 from attnspec.vectors.cli import app as vectors
 
@@ -109,6 +113,24 @@ def audit_each(work: list[tuple[Entry, Outputs]]) -> int:
     return 1 if 1 in statuses else max(statuses)
 
 
+KindOption = Annotated[str | None, Option("--as", help=f"What it computes: {', '.join(kinds())}.")]
+LikeOption = Annotated[str | None, Option(help=f"Hold it to an API's conventions: {', '.join(LIKES)}.")]
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Pin a convention or a role, or declare a limit."),
+]
+DtypeOption = Annotated[list[str] | None, Option("--dtype", help=f"Only these: {', '.join(DTYPES)}.")]
+DeviceOption = Annotated[str | None, Option(help="Where its inputs live.", show_default="cpu")]
+TimeoutOption = Annotated[float | None, Option(help="Seconds that one call may take.", show_default="60")]
+
+
+def entries_for(target: str | None, **options: Any) -> list[Entry]:
+    """The options that were given override those in pyproject.toml."""
+    options["settings"] = parse_settings(options["settings"] or ())
+    given = {name: value for name, value in options.items() if value not in (None, [])}
+    return [entry.but(given) for entry in find_config(Path.cwd()).entries(target)]
+
+
 @app.command()
 def audit(
     target: Annotated[
@@ -118,20 +140,18 @@ def audit(
             "By default, every target in pyproject.toml."
         ),
     ] = None,
-    kind: Annotated[str | None, Option("--as", help=f"What it computes: {', '.join(KINDS)}.")] = None,
-    like: Annotated[str | None, Option(help=f"Hold it to an API's conventions: {', '.join(LIKES)}.")] = None,
-    settings: Annotated[
-        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Pin a convention or declare a limit.")
-    ] = None,
-    dtypes: Annotated[list[str] | None, Option("--dtype", help=f"Only these: {', '.join(DTYPES)}.")] = None,
-    device: Annotated[str | None, Option(help="Where its inputs live.", show_default="cpu")] = None,
+    kind: KindOption = None,
+    like: LikeOption = None,
+    settings: SetOption = None,
+    dtypes: DtypeOption = None,
+    device: DeviceOption = None,
     effort: Annotated[str | None, Option(help=f"{', '.join(EFFORTS)}.", show_default="standard")] = None,
     seed: Annotated[int | None, Option(help="The same seed gives the same cases.", show_default="0")] = None,
     jobs: Annotated[int | None, Option(help="Worker processes. By default one a core, up to 4.")] = None,
-    timeout: Annotated[
-        float | None, Option(help="Seconds that one call may take.", show_default="60")
+    timeout: TimeoutOption = None,
+    require: Annotated[
+        list[str] | None, Option(help="Fail unless this feature, parameter or clause is judged.")
     ] = None,
-    require: Annotated[list[str] | None, Option(help="Fail if this feature is unsupported.")] = None,
     against: Annotated[str | None, Option(metavar="TARGET", help="The original of a ported model.")] = None,
     strict: Annotated[bool | None, Option("--strict/--no-strict", help="Fail on hazards too.")] = None,
     json: Annotated[Path | None, Option(metavar="FILE", help="Also write the report as JSON.")] = None,
@@ -140,26 +160,47 @@ def audit(
 ) -> None:
     """Audit TARGET. Exits 0 if it conforms, 1 if it violates, 2 if it could not be audited."""
     with exit_on_error():
-        options = {
-            "kind": kind,
-            "like": like,
-            "settings": parse_settings(settings or ()),
-            "dtypes": dtypes or None,
-            "device": device,
-            "effort": effort,
-            "seed": seed,
-            "jobs": jobs,
-            "timeout": timeout,
-            "require": require or None,
-            "against": against,
-            "strict": strict,
-        }
-        given = {name: value for name, value in options.items() if value is not None}
-        entries = [entry.but(given) for entry in find_config(Path.cwd()).entries(target)]
+        entries = entries_for(
+            target,
+            kind=kind,
+            like=like,
+            settings=settings,
+            dtypes=dtypes,
+            device=device,
+            effort=effort,
+            seed=seed,
+            jobs=jobs,
+            timeout=timeout,
+            require=require,
+            against=against,
+            strict=strict,
+        )
         outputs = Outputs(json, html, repro)
         if len(entries) == 1:
             raise typer.Exit(audit_one(entries[0], outputs.prepared()).exit_status)
         raise typer.Exit(audit_each([(entry, outputs.named(entry.name).prepared()) for entry in entries]))
+
+
+@app.command()
+def contract(
+    target: Annotated[str, Argument(help="As for `audit`.")],
+    kind: KindOption = None,
+    like: LikeOption = None,
+    settings: SetOption = None,
+    dtypes: DtypeOption = None,
+    device: DeviceOption = None,
+    timeout: TimeoutOption = None,
+) -> None:
+    """Print what probing finds about TARGET, as TOML for pyproject.toml."""
+    with exit_on_error():
+        for entry in entries_for(
+            target, kind=kind, like=like, settings=settings, dtypes=dtypes, device=device, timeout=timeout
+        ):
+            with contextlib.chdir(entry.root):
+                parse(entry.subject)
+                found_kind, lines = pinned_contract(entry.subject, options_from(**entry.options))
+            kept = {key: entry.options[key] for key in ("like", "dtypes", "device") if key in entry.options}
+            print(to_toml({"target": entry.subject, "kind": found_kind, **kept}, lines))
 
 
 @app.command()

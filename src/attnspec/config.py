@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from attnspec.core.errors import AuditError
-from attnspec.core.options import listed, options_from, require_one_of
+from attnspec.core.options import dotted, listed, options_from, require_one_of
 
 
 def is_list(value: Any, *types: type) -> bool:
@@ -30,7 +30,10 @@ SHARED_KEYS = {
     **dict.fromkeys(("seed", "jobs"), WHOLE),
     "timeout": ("a number of seconds", lambda v: type(v) in (int, float)),
     "strict": ("true or false", lambda v: type(v) is bool),
-    "settings": ('a table such as { layout = "BLHD" }', lambda v: is_table(v, str, int, float, bool, list)),
+    "settings": (
+        'a table such as { layout = "BLHD" }',
+        lambda v: type(v) is dict and is_table(dotted(v), str, int, float, bool, list),
+    ),
     "expected_failures": (
         'a table of quoted clauses and reasons, such as { "attention.output" = "why" }',
         lambda v: is_table(v, str),
@@ -54,7 +57,7 @@ class Entry:
         merged = {**self.options, **options}
         for key in self.options.keys() & options.keys():
             if isinstance(options[key], Mapping):
-                merged[key] = {**self.options[key], **options[key]}
+                merged[key] = dotted(self.options[key]) | dotted(options[key])
             elif key == "properties":
                 merged[key] = [*self.options[key], *options[key]]
         return replace(self, options=merged)

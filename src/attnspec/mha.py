@@ -1,7 +1,11 @@
-"""Multi-head attention modules, which hold their own projections, and whole blocks around them."""
+"""What a law of the kind `mha` is written with."""
 
 from attnspec.kinds.mha.cases import MhaCase, Scene, mha_cases
-from attnspec.kinds.mha.probing import bind, resembles
 from attnspec.kinds.mha.subject import MultiHead
 
-__all__ = ["MhaCase", "MultiHead", "Scene", "bind", "mha_cases", "resembles"]
+__all__ = [
+    "MhaCase",
+    "MultiHead",
+    "Scene",
+    "mha_cases",
+]

@@ -60,7 +60,7 @@ def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: objec
         if type(obj) is Suite:
             return list(clause_items(obj, name, collector))
         if inspect.isfunction(obj) and (laws := laws_of(obj)):
-            pairs = [(law, candidate) for law in laws for candidate in candidates_for(law.kind, collector)]
+            pairs = [(law, candidate) for law in laws for candidate in candidates_for(law, collector)]
             return [item for pair in pairs for item in law_items(*pair, collector)]
     return None
 
@@ -88,16 +88,18 @@ def chosen(config: pytest.Config) -> list[Candidate]:
     return [candidate_of(entry, config) for entry in entries]
 
 
-def candidates_for(kind: str, parent: pytest.Collector) -> list[Candidate]:
+def candidates_for(law: Law, parent: pytest.Collector) -> list[Candidate]:
     """A property file runs on --attnspec's target, or else on the project's, or else on impl/."""
     config = parent.config
     if config.getoption("attnspec"):
-        return [candidate for candidate in chosen(config) if candidate.kind == kind]
+        return [candidate for candidate in chosen(config) if law.applies_to(candidate.kind)]
     entries = find_config(parent.path.parent).targets or [
         Entry(target, target.rpartition(":")[2], config.invocation_params.dir, {"kind": kind})
-        for target in DEFAULT_TARGETS[kind]
+        for kind, targets in DEFAULT_TARGETS.items()
+        for target in targets
     ]
-    return [candidate for entry in entries if (candidate := candidate_of(entry, config)).kind == kind]
+    candidates = (candidate_of(entry, config) for entry in entries)
+    return [candidate for candidate in candidates if law.applies_to(candidate.kind)]
 
 
 class InstalledLaws(pytest.Collector):
@@ -152,9 +154,7 @@ class LawItem(pytest.Item):
         self.excuse = candidate.options.expected_failures.get(laws[0].clause)
         if self.excuse:
             # One law or part of a failing clause may well pass, so only the whole can pass unexpectedly.
-            siblings = [law for law in candidate.laws if law.clause == laws[0].clause]
-            whole = len(laws) == sum(len(law.parts(candidate.options.effort)) for law in siblings)
-            strictness = {} if whole else {"strict": False}
+            strictness = {} if candidate.is_a_whole_clause(laws) else {"strict": False}
             self.add_marker(pytest.mark.xfail(reason=self.excuse, raises=Broken, **strictness))
 
     def runtest(self) -> None:
@@ -166,7 +166,9 @@ class LawItem(pytest.Item):
         if result.status in ("fail", "hazard"):
             raise Broken(as_string(finding(Finding(result, []))))
         if result.status != "pass":
-            if result.errored or clause(result.clause).core:
+            # One law of a clause may find nothing to do where its siblings judge.
+            is_open = result.status == "inconclusive" or self.candidate.is_a_whole_clause(self.laws)
+            if result.needed and (is_open or clause(result.clause).core):
                 raise AuditError(f"{result.clause} is undecided: {result.detail}")
             pytest.skip(f"{result.status}: {result.detail}")
 

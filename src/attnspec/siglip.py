@@ -1,7 +1,6 @@
-"""The SigLIP loss: two towers' embeddings, a temperature and a bias in, one number out."""
+"""What a law of the kind `siglip` is written with."""
 
 from attnspec.kinds.siglip.cases import Batch, SiglipCase, siglip_cases
-from attnspec.kinds.siglip.probing import bind, resembles
 from attnspec.kinds.siglip.subject import Loss
 
-__all__ = ["Batch", "Loss", "SiglipCase", "bind", "resembles", "siglip_cases"]
+__all__ = ["Batch", "Loss", "SiglipCase", "siglip_cases"]

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from attnspec.config import Entry
 from attnspec.core.errors import AuditError
-from attnspec.core.laws import Law, discover
+from attnspec.core.laws import Law
 from attnspec.core.options import options_from
+from attnspec.loading.discovery import laws_for
 from attnspec.loading.targets import instantiate, load
-from attnspec.report.model import Check, merged
+from attnspec.report.model import Check, concluded, merged
 
 if TYPE_CHECKING:
     from attnspec.core.subject import Subject
@@ -71,7 +72,7 @@ class Candidate:
     @cached_property
     def laws(self) -> list[Law]:
         kind = self.kind  # loads the target with a seed, before a property file can import it without
-        return [law for law in discover(self.options.properties) if law.kind == kind]
+        return laws_for(kind, self.options.properties)
 
     @cached_property
     def probed(self) -> "Subject | AuditError":
@@ -87,9 +88,18 @@ class Candidate:
         """The result of one part of some laws of one clause."""
         from attnspec.diagnose.grouping import diagnose
         from attnspec.run.check import check_part
+        from attnspec.run.rivals import with_broken_promises
 
         if isinstance(subject := self.probed, AuditError):
             raise AuditError(str(subject))
         with self.at_home():
             result = merged([check_part(law, subject, part) for law in laws])
-            return diagnose([result], [*self.laws, *laws], subject)[0]
+            if self.is_a_whole_clause(laws):
+                result = concluded(result, self.options.require)
+            known = [*self.laws, *laws]
+            return diagnose(with_broken_promises([result], known, subject), known, subject)[0]
+
+    def is_a_whole_clause(self, laws: list[Law]) -> bool:
+        """Whether one test of these laws is all the testing that their clause gets."""
+        siblings = [law for law in self.laws if law.clause == laws[0].clause]
+        return len(laws) == sum(len(law.parts(self.options.effort)) for law in siblings)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from attnspec.core.laws import discover
 from attnspec.core.options import Options
+from attnspec.loading.discovery import discover
 from attnspec.report.model import Report, merged
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check

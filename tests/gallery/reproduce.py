@@ -5,7 +5,7 @@ import runpy
 import tempfile
 from pathlib import Path
 
-from attnspec.core.laws import discover
+from attnspec.loading.discovery import laws_for
 from attnspec.repro import with_reproducers
 from attnspec.repro.script import loading
 from attnspec.run.inline import like_a_worker
@@ -29,7 +29,7 @@ def outcome(entry, check):
     target, twin = (f"{ROOT}/{one.target}" for one in (entry, entry.twin))
     subject = bound(entry, reproduce=target)
     with like_a_worker():
-        [check] = with_reproducers([check], [law for law in discover() if law.kind == entry.kind], subject)
+        [check] = with_reproducers([check], laws_for(entry.kind), subject)
     if (script := check.reproducer) is None:
         return None, f"no script: {check.counterexample['no_reproducer']}"
     if ending(script) is None:

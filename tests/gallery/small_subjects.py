@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from attnspec.core.laws import discover
 from attnspec.core.options import Options
+from attnspec.loading.discovery import discover
 from attnspec.report.model import merged
 from attnspec.run.bind import bind
 from attnspec.run.check import check

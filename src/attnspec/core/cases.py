@@ -1,12 +1,13 @@
 """A case is a small serialisable recipe; a space is the set of recipes that a law wants."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self
 
 import torch
 
+from attnspec.core.laws import EVERY_KIND
 from attnspec.core.options import require_one_of
 
 Axes = Mapping[str, tuple[Any, ...]]
@@ -15,7 +16,7 @@ Features = dict[str, tuple[str, ...]]
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    kind: ClassVar[str]
+    kind: ClassVar[str] = EVERY_KIND
     # Sizes shrink along these, whichever values the law's space generates.
     ladders: ClassVar[Axes] = {}
     value_fields: ClassVar[tuple[str, ...]] = ()  # they choose the numbers in the tensors, and nothing else
@@ -84,52 +85,9 @@ class Case:
         given: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in recipe.items()}
         return cls(**given)
 
-    # The rest serves `boundary.py`, which tells where a fault begins.
-
-    def variants(self, axes: Axes) -> list[Self]:
-        """The same form of case with other values."""
-        return [self, self.but(seed=self.seed + 1)]
-
-    def relations(self) -> list[tuple[str, Callable[["Case"], bool], dict[str, Any]]]:
-        """Facts that involve several fields: in words, as a test, and the change that undoes each."""
-        return []
-
-    def untied(self) -> list[Self]:
-        """Where one field sets two sizes, the cases that keep only one of them large."""
-        return []
-
-    def roomy(self) -> dict[str, Any]:
-        """Changes that leave no axis so short that it hides a fault."""
-        return {}
-
-    def substitutes(self, name: str) -> list[tuple[str, Any]]:
-        """Other fields, with values, that may do what this one does."""
-        return []
-
-    def uses(self, name: str, off: Any) -> bool:
-        """Whether an option is on, through its own field or another."""
-        return bool(getattr(self, name) != off)
-
-    def wider(self, name: str) -> list[tuple[str, Callable[[Any], bool]]]:
-        """Weaker conditions, in words and as a test, for when one on this field proves too narrow."""
-        return []
-
     def size(self, name: str) -> int:
         size: int = getattr(self, name)
         return size
-
-    def noun(self, name: str) -> str:
-        return name.replace("_", " ")
-
-    def is_obvious(self, name: str, most: int) -> bool:
-        """Whether nearly every fault needs this size to exceed `most`."""
-        return False
-
-    def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
-        """An option in words: the values of it that fail, or with `every`, any use of it."""
-        if every:
-            return self.noun(name) if isinstance(failing[0], bool) else None
-        return f"{self.noun(name)} {' or '.join(map(str, failing))}"
 
 
 @dataclass(frozen=True)
@@ -144,6 +102,9 @@ class Space:
     work: int = 60_000  # what one case may cost
     spare: tuple[str, ...] = ()  # axes whose values are picked at random, with no promise of coverage
     deep_only: bool = False  # so costly that only a deep audit runs it, and only once
+
+
+THE_CONTRACT = Space(Case, {})  # for a law of every kind, which gets the contract in place of a case
 
 
 def space(case: type[Case], defaults: Mapping[str, Any], **choices: Any) -> Space:

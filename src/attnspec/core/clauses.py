@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 
-from attnspec.core.options import KINDS
+from attnspec.core.kind import kinds
 
 HEADING = re.compile(r"(?P<id>\w+\.\w+) \((?P<level>MUST|SHOULD)(?P<core>, core)?\): (?P<title>.+)")
 
@@ -22,8 +22,9 @@ class Clause:
 @cache
 def clauses() -> dict[str, Clause]:
     found = {}
-    for chapter in (*KINDS, "accuracy"):
-        markdown = resources.files("attnspec.spec").joinpath(f"{chapter}.md").read_text(encoding="utf-8")
+    chapters = [chapter for kind in kinds().values() for chapter in kind.chapters]
+    for chapter in (*chapters, resources.files("attnspec.spec") / "contract.md"):
+        markdown = chapter.read_text(encoding="utf-8")
         for section in re.split(r"^#+ ", markdown, flags=re.MULTILINE):
             heading, _, text = section.partition("\n")
             if match := HEADING.fullmatch(heading):

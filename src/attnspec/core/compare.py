@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnspec.core.errors import Misshapen, Violation
-from attnspec.core.trial import current_trial, monitor, shown
+from attnspec.core.trial import compared, current_trial, monitor, shown
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output"
         found = "is missing" if actual is None else f"has shape {list(actual.shape)}"
         raise Misshapen(f"{what} {found}; expected shape {list(expected.value.shape)}")
     if actual.numel() == 0:
+        compared(False)
         return 0.0
     ratios = expected.ratios(actual)
     worst = float(ratios.max())

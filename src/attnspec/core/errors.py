@@ -1,8 +1,11 @@
 """The one error that users see, and the signals that end a single case."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
 from typing import Any
+
+from attnspec.core.reasons import Reason
 
 
 class AuditError(Exception):
@@ -11,6 +14,18 @@ class AuditError(Exception):
 
 class DeviceLost(AuditError):
     """Nothing more can run on the device in this process."""
+
+
+class AlwaysBreaks(AuditError):
+    """The subject takes no call, for a reason that no call could excuse. That is a finding."""
+
+    def __init__(self, kind: str, reason: Reason) -> None:
+        super().__init__(f"On every call, it {reason}")
+        self.kind, self.reason = kind, reason
+
+
+class EngineError(AuditError):
+    """attnspec itself broke. The subject is never blamed for that."""
 
 
 class Violation(AssertionError):
@@ -31,7 +46,11 @@ class Misshapen(Violation):
 
 
 class Rejected(Exception):
-    """The subject raised on this input, or has no way to take it. That is allowed."""
+    """The subject raised on this input, or has no way to take it. The reason says if that is allowed."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 class OutOfMemory(Rejected):
@@ -60,3 +79,15 @@ def blaming(diagnosis: str | None) -> Iterator[None]:
     except Violation as violation:
         violation.evidence["diagnosis"] = diagnosis
         raise
+
+
+@contextlib.contextmanager
+def owning_our_errors() -> Iterator[None]:
+    """What the subject raises is `Rejected` by now, so any other error in here is attnspec's."""
+    try:
+        yield
+    except AuditError:
+        raise
+    except Exception as error:
+        trace = traceback.format_exc(limit=-3).partition("\n")[2].rstrip()
+        raise EngineError(f"attnspec itself failed, which says nothing about the target:\n{trace}") from error

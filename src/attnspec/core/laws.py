@@ -1,16 +1,11 @@
 """`@law` ties a property to a clause and to the cases that it runs on."""
 
-import importlib
-import pkgutil
 import sys
-import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attnspec.core.errors import AuditError
-from attnspec.loading.targets import import_file
 
 if TYPE_CHECKING:
     from attnspec.core.cases import Space
@@ -18,7 +13,7 @@ if TYPE_CHECKING:
 Body = Callable[[Any, Any], None]
 Cause = str | Callable[[Any, Any, Any], str | None] | None
 DEEP_PARTS = 10
-PACKAGES = ("attnspec.properties", "attnspec.golden")
+EVERY_KIND = "any"
 
 
 @dataclass(frozen=True)
@@ -33,9 +28,13 @@ class Law:
     def kind(self) -> str:
         return self.cases.case.kind
 
+    def applies_to(self, kind: str) -> bool:
+        return self.kind in (kind, EVERY_KIND)
+
     def parts(self, effort: str) -> range:
         """A deep run is several independent ones, each with cases of its own."""
-        return range(DEEP_PARTS if effort == "deep" and not self.cases.deep_only else 1)
+        once = effort != "deep" or self.cases.deep_only or self.kind == EVERY_KIND
+        return range(1 if once else DEEP_PARTS)
 
     @property
     def name(self) -> str:
@@ -70,52 +69,3 @@ def require_asserts() -> None:
             "trusted. Run without them, or give `attnspec audit` or `attnspec.audit` a target such as "
             "file.py:name, whose workers keep their asserts."
         )
-
-
-def discover(folders: Iterable[str] = ()) -> list[Law]:
-    """The installed laws, then those in the user's own folders."""
-    require_asserts()
-    modules = [
-        importlib.import_module(f"{package}.{module.name}")
-        for package, prefix in zip(PACKAGES, ("test_", "test_replay"), strict=True)
-        for module in pkgutil.iter_modules(importlib.import_module(package).__path__)
-        if module.name.startswith(prefix)
-    ]
-    laws = [found for module in modules for thing in vars(module).values() for found in laws_of(thing)]
-    names = {found.name: found for found in laws}
-    for found in (found for folder in folders for found in laws_in_folder(Path(folder))):
-        if found.name not in names:
-            laws.append(names.setdefault(found.name, found))
-        elif place_of(names[found.name]) != place_of(found):  # rather than one law that two files import
-            raise AuditError(f"{place_of(found)} has the name of {place_of(names[found.name])}. Rename it.")
-    return laws
-
-
-def place_of(found: Law) -> str:
-    return f"{found.body.__code__.co_filename}, line {found.body.__code__.co_firstlineno}"
-
-
-def laws_in_folder(folder: Path) -> list[Law]:
-    files = [path for path in sorted(folder.rglob("[!_.]*.py")) if path.name != "conftest.py"]
-    if not (laws := [found for path in files for found in laws_in_file(path)]):
-        raise AuditError(f"No file in {folder} has a function marked with @attnspec.law.")
-    return laws
-
-
-def laws_in_file(path: Path) -> list[Law]:
-    try:
-        laws = [found for thing in vars(import_file(path)).values() for found in laws_of(thing)]
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # sys.exit and pytest.skip too
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path.resolve())
-        ]
-        line = lines[-1] if lines else getattr(error, "lineno", None) or 1
-        raise AuditError(f"Loading {path}, line {line} failed: {type(error).__name__}: {error}") from None
-    for found in laws:
-        if not (isinstance(found.clause, str) and hasattr(found.cases, "case")):
-            raise AuditError(
-                f'{place_of(found)}: write @law("my.clause", attention_cases(...)), or the like.'
-            )
-    return laws

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from attnspec.core.errors import AuditError
+from attnspec.core.kind import kinds
 
-KINDS = ("attention", "mha", "decoder", "siglip")
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 EFFORTS = ("quick", "standard", "deep")
 FRAMEWORKS = ("torch", "numpy", "jax")
@@ -39,10 +39,11 @@ class Options:
     properties: tuple[str, ...] = ()  # folders of the user's own laws
     expected_failures: Mapping[str, str] = field(default_factory=dict)  # clause → reason
     reproduce: str | None = None  # the target, when each finding is to carry a script that loads it
+    heed_names: bool = True  # if not, conventions are detected even where a declaration or an API pins them
 
     def __post_init__(self) -> None:
         if self.kind is not None:
-            require_one_of("kind", self.kind, KINDS)
+            require_one_of("kind", self.kind, kinds())
         if self.like is not None:
             require_one_of("API", self.like, LIKES)
         for dtype in self.dtypes:
@@ -59,7 +60,17 @@ class Options:
             if not (isinstance(reason, str) and reason.strip()):
                 raise AuditError(f"The expected failure of {clause_id} needs a reason.")
 
+    def listed(self, setting: str) -> tuple[str, ...]:
+        return names(self.settings.get(setting, ""))
+
+    def each(self, prefix: str) -> dict[str, str]:
+        """The settings `PREFIX.NAME`, by name."""
+        split = ((key.partition("."), value) for key, value in self.settings.items())
+        return {name: value for (head, _, name), value in split if head == prefix and name}
+
     def require_known_clauses(self, known: Collection[str]) -> None:
+        for clause_id in (name for name in self.require if "." in name):
+            require_one_of("required clause", clause_id, known)
         for clause_id in self.expected_failures:
             require_one_of("clause in expected_failures:", clause_id, known)
 
@@ -81,7 +92,7 @@ def options_from(
     if not isinstance(expected_failures, Mapping | None):
         raise AuditError('expected_failures gives each clause a reason: {"attention.output": "why"}.')
     return Options(
-        settings={name: ",".join(map(str, listed(value))) for name, value in (settings or {}).items()},
+        settings={name: ",".join(map(str, listed(value))) for name, value in dotted(settings or {}).items()},
         dtypes=tuple(name.removeprefix("torch.") for name in names(dtypes)),
         device=str(device),
         require=names(require),
@@ -89,6 +100,14 @@ def options_from(
         expected_failures=dict(expected_failures or {}),
         **rest,
     )
+
+
+def dotted(table: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML reads `role.mask = ...` as a table inside the table."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, Mapping) else {key: value}
+    return flat
 
 
 def listed(given: Any) -> list[Any]:

@@ -1,121 +1,122 @@
-"""A subject is an implementation bound to a kind, with the conventions and limits found by probing."""
+"""A subject is an implementation that can be called on the cases of its kind, under a contract."""
 
-import contextlib
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import combinations
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, TypeVar
 
 from attnspec.core import device
-from attnspec.core.cases import Case, Space
-from attnspec.core.errors import AuditError, Discard, Rejected, Violation
+from attnspec.core.cases import Case
+from attnspec.core.choices import Conventions, Roles
+from attnspec.core.contract import Choice, Contract, Offer, Sizes
+from attnspec.core.errors import AuditError, Discard
+from attnspec.core.limits import Limit, Limits
 from attnspec.core.options import DTYPES, Options, require_one_of
-from attnspec.core.trial import trial
-
-if TYPE_CHECKING:
-    from attnspec.diagnose.boundary import Boundary
+from attnspec.core.reasons import by_fit, by_user
 
 C = TypeVar("C", bound=Case)
-MOST_OVER_BUDGET = 100  # a limit such as "as many queries as keys" can turn a cheap case into a huge one
-
-
-class Conventions(dict[str, str]):
-    """The choices that a subject is held to. A choice that nothing settled reads as its first value."""
-
-    def __init__(self, choices: Mapping[str, Collection[str]]) -> None:
-        super().__init__()
-        self.choices = choices
-        self.pinned_by: dict[str, str] = {}
-
-    def __missing__(self, name: str) -> str:
-        return next(iter(self.choices[name]))
-
-    def pin(self, name: str, value: str, source: str) -> None:
-        require_one_of(name, value, self.choices[name])
-        self[name], self.pinned_by[name] = value, source
-
-    def candidates(self, name: str) -> list[str]:
-        return [self[name]] if name in self.pinned_by else list(self.choices[name])
-
-    @contextlib.contextmanager
-    def supposing(self, **values: str) -> Iterator[None]:
-        before = dict(self)
-        self.update(values)
-        try:
-            yield
-        finally:
-            self.clear()
-            self.update(before)
-
-    def detect(self, name: str, misfit: Callable[[], float]) -> None:
-        """Keep the candidate under which `misfit()` is least; the earliest wins a tie."""
-        self[name] = min(self.candidates(name), key=lambda value: self.update({name: value}) or misfit())
-
-
-@dataclass
-class Limits:
-    """What a subject does not take. Cases are moved inside these before they run."""
-
-    refused: dict[frozenset[str], str] = field(default_factory=dict)  # features, alone or together → why
-    sizes: dict[str, list[int]] = field(default_factory=dict)  # field → the only sizes it takes
-    always: dict[str, Any] = field(default_factory=dict)  # field → its value when a case leaves it off
-    most_work: int = sys.maxsize
-
-    def refuse(self, *features: str, because: str) -> None:
-        self.refused.setdefault(frozenset(features), because)
-
-    def worth_telling(self) -> dict[str, str]:
-        """What it raised on or was declared to lack. An option that it never had is told by its clause."""
-        told = {" with ".join(sorted(features)): why for features, why in self.refused.items()}
-        told = {name: why for name, why in told.items() if why.startswith(("raises", "declared", "it "))}
-        return told | {name: f"only {', '.join(map(str, sizes))}" for name, sizes in self.sizes.items()}
-
-    def allow(self, *features: str) -> bool:
-        return self.reason_against(features) is None
-
-    def reason_against(self, features: Collection[str]) -> str | None:
-        for refused, why in self.refused.items():
-            if refused.issubset(features):
-                return f"{' with '.join(sorted(refused))}: {why}"
-        return None
-
-    def conflicts(self, case: Case) -> list[frozenset[str]]:
-        features = frozenset(case.features())
-        return [refused for refused in self.refused if features >= refused]
+SHARED_SETTINGS = ("without", "takes", "refuses")
+SETTINGS_FOR_EACH = ("role.", "sizes.")  # followed by a parameter, or by a field of the case
 
 
 class Subject:
-    """The interface that laws and the runner see. Each kind adds its own way to call it."""
+    """Probing fills in one subject and hands over its `contract()`. The laws get a new one that signs it."""
 
     kind: ClassVar[str]
     choices: ClassVar[Mapping[str, Collection[str]]] = {}  # its conventions
+    rare: ClassVar[Mapping[tuple[str, str], str]] = {}  # choices that few libraries make, each in words
     declarable: ClassVar[Collection[str]] = ()  # its other settings
     features: ClassVar[Collection[str]] = ()  # what --require and `without` may name, besides dtypes
     implies: ClassVar[Mapping[str, Collection[str]]] = {}  # what else --require means by a feature
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.conventions = Conventions(self.choices)
+        self.thing: Any = None  # as the user gave it
+        self.conventions = Conventions(self.choices, heed_names=options.heed_names)
+        self.roles = Roles()
         self.limits = Limits()
+        self.offers: list[Offer] = []
+        self.plain: frozenset[str] = frozenset()
+        self.unexercised: list[str] = []
+        self.caveats: list[str] = []  # what the verdict does not cover, for the verdict's own line
         self.notes: list[str] = []  # anything else that the reader of a report should know
-        for name, value in options.settings.items():
-            require_one_of(f"{self.kind} setting", name, [*self.choices, *self.declarable, "without"])
+        self.read_settings()
+        self.leave_out_dtypes()
+
+    def read_settings(self) -> None:
+        known = [*self.choices, *self.declarable, *SHARED_SETTINGS]
+        for name, value in self.options.settings.items():
+            if not name.startswith(SETTINGS_FOR_EACH):
+                require_one_of(f"{self.kind} setting", name, known)
             if name in self.choices:
-                self.conventions.pin(name, value, "--set")
-        without = options.settings.get("without", "").replace(",", " ").split()
-        for feature in (*without, *options.require):
+                self.conventions.pin(name, value, by_user("--set"))
+        for feature in (*self.options.listed("without"), *self.options.listed("takes")):
             require_one_of(f"{self.kind} feature", feature, [*self.features, *DTYPES])
-        for feature in without:
-            self.limits.refuse(feature, because="declared with --set")
+        for feature in self.options.listed("without"):
+            self.limits.refuse(feature, because=by_user("declared with --set"))
+
+    def leave_out_dtypes(self) -> None:
+        asked, where = self.options.dtypes, self.options.device
         for dtype in DTYPES:
-            if options.dtypes and dtype not in options.dtypes:
-                self.limits.refuse(dtype, because="not among --dtype")
-        lacking = [dtype for dtype in DTYPES if not device.holds(options.device, dtype)]
-        if options.dtypes and set(options.dtypes) <= set(lacking):
-            raise AuditError(f"The device {options.device!r} has no {lacking[0]}. Choose another --dtype.")
+            if asked and dtype not in asked:
+                self.limits.refuse(dtype, because=by_user("not among --dtype"))
+        lacking = [dtype for dtype in DTYPES if not device.holds(where, dtype)]
+        if asked and set(asked) <= set(lacking):
+            raise AuditError(f"The device {where!r} has no {lacking[0]}. Choose another --dtype.")
         for dtype in lacking:
-            self.limits.refuse(dtype, because=f"it runs on {options.device}, which has no {dtype}")
+            self.limits.refuse(dtype, because=by_user(f"it runs on {where}, which has no {dtype}"))
+
+    def contract(self) -> Contract:
+        limits, pinned_by = self.limits, self.conventions.pinned_by
+        return Contract(
+            kind=self.kind,
+            roles=tuple(
+                Choice(name, role, self.roles.because.get(name)) for role, name in self.roles.items()
+            ),
+            conventions=tuple(Choice(n, value, pinned_by.get(n)) for n, value in self.conventions.items()),
+            limits=tuple(Limit(features, because) for features, because in limits.refused.items()),
+            sizes=tuple(Sizes(n, tuple(taken), limits.sizes_because[n]) for n, taken in limits.sizes.items()),
+            always=tuple(limits.always.items()),
+            most_work=limits.most_work,
+            offers=tuple(self.offers),
+            plain=self.plain,
+            unexercised=tuple(self.unexercised),
+            caveats=tuple(self.caveats),
+            notes=tuple(self.notes),
+            form=self.form(),
+        )
+
+    def sign(self, contract: Contract) -> None:
+        self.roles.clear()
+        self.roles.update({role.value: role.name for role in contract.roles})
+        self.roles.because = {role.name: role.because for role in contract.roles if role.because}
+        self.conventions.clear()
+        self.conventions.update({choice.name: choice.value for choice in contract.conventions})
+        self.conventions.pinned_by = {c.name: c.because for c in contract.conventions if c.because}
+        self.limits = Limits(
+            refused={limit.features: limit.because for limit in contract.limits},
+            always=dict(contract.always),
+            most_work=contract.most_work,
+        )
+        for sizes in contract.sizes:
+            self.limits.restrict(sizes.name, sizes.taken, sizes.because)
+        self.offers, self.plain = list(contract.offers), contract.plain
+        self.unexercised, self.caveats = list(contract.unexercised), list(contract.caveats)
+        self.notes = list(contract.notes)
+        self.take_form(contract.form)
+
+    def form(self) -> object:
+        """What probing found out about how to call it, beyond roles and conventions. It must pickle."""
+        return None
+
+    def take_form(self, form: Any) -> None:
+        """The inverse of `form`."""
+
+    @property
+    def owed(self) -> frozenset[str]:
+        """The features on which an accident is a failure."""
+        return self.plain.union(*({offer.feature, *offer.forms} for offer in self.offers))
+
+    def limit_on(self, feature: str) -> Limit | None:
+        return self.limits.against([feature, *self.implies.get(feature, ())])
 
     @property
     def pace(self) -> str:
@@ -129,13 +130,7 @@ class Subject:
         """Libraries choose a kernel by shape, so one exact probe does not show that the next will be."""
         unsettled = self.may_use_tf32() and "float32_products" not in self.conventions.pinned_by
         if unsettled and device.rounds_to_tf32(self.options.device, convolutions=convolutions):
-            self.conventions.pin("float32_products", "tf32", "torch's settings")
-
-    def roomy(self, case: Case) -> dict[str, Any]:
-        """Sizes for `case` that hide no fault. A subject that compiles gets those that probing gave it."""
-        if self.pace != "compiled":
-            return case.roomy()
-        return {name: size for name, size in case.shared_shapes()[0].items() if name != "dtype"}
+            self.conventions.pin("float32_products", "tf32", by_fit("torch's settings"))
 
     def declared_size(self, name: str) -> int | None:
         value = self.options.settings.get(name)
@@ -151,39 +146,6 @@ class Subject:
         """Compare the subject with the oracle on any case at all, if this kind can."""
         raise Discard
 
-    def explain(self, case: Any, boundary: "Boundary") -> str | None:
-        """The named fault that accounts for a failure of `assert_agrees`, once fresh inputs confirm it."""
-        return None
-
-    def unsteadiness(self, case: Any) -> str | None:
-        """What else than `case` decides its result, if anything does: chance, or an earlier call."""
-        return None
-
-    def illustrate(self, case: Any) -> dict[str, Any]:
-        """Anything more that a report should show beside a counterexample."""
-        return {}
-
-    def refusal(self, case: Case) -> str | None:
-        """Why the subject does not take `case`. A wrong answer is no refusal: the laws judge it."""
-        if reason := self.limits.reason_against(case.features()):
-            return reason
-        try:
-            with trial(case):
-                self.exercise(case)
-        except Rejected as rejection:
-            return str(rejection)
-        except Violation:
-            pass
-        return None
-
-    def learn_refusals(self, anchor: Case, probes: Mapping[str, Mapping[str, Any]], together: int) -> None:
-        """Try each set of `together` features on top of a case that the subject takes."""
-        for features in combinations(probes, together):
-            case = self.adapt(anchor.but(**{k: v for name in features for k, v in probes[name].items()}))
-            untried = case.features().keys() >= set(features) and not self.limits.conflicts(case)
-            if untried and (reason := self.refusal(case)):
-                self.limits.refuse(*features, because=reason)
-
     def adapt(self, case: C) -> C:
         """Move sizes to the nearest that the subject takes, and turn on what it cannot do without."""
         changes = {name: value for name, value in self.limits.always.items() if not getattr(case, name)}
@@ -194,33 +156,3 @@ class Subject:
 
     def takes(self, case: Case) -> bool:
         return self.adapt(case) == case and not self.limits.conflicts(case)
-
-    def fit(self, case: Case, space: Space, keep: str = "") -> Case | None:
-        """The nearest case of `space` that the subject takes, leaving the field `keep` alone."""
-        case = self.sized(case, space)
-        while conflicts := self.limits.conflicts(case):
-            for other in self.alternatives(case, conflicts, space, keep):
-                if len(self.limits.conflicts(other)) < len(conflicts):
-                    case = other
-                    break
-            else:
-                return None
-        affordable = case.work() <= min(self.limits.most_work, MOST_OVER_BUDGET * space.work)
-        return case if affordable and (not space.needs or case.features().keys() >= space.needs) else None
-
-    def sized(self, case: Case, space: Space) -> Case:
-        trimmed = (case := self.adapt(case)).within(min(space.work, self.limits.most_work))
-        return case if trimmed is case else self.adapt(trimmed)
-
-    def alternatives(
-        self, case: Case, conflicts: list[frozenset[str]], space: Space, keep: str
-    ) -> Iterator[Case]:
-        features = case.features()
-        wanted = space.needs & features.keys()
-        for feature in reversed(features):
-            if any(feature in conflict for conflict in conflicts):
-                for name in features[feature]:
-                    for value in space.axes.get(name, ()) if name != keep else ():
-                        other = self.sized(case.but(**{name: value}), space)
-                        if other.features().keys() >= wanted:
-                            yield other

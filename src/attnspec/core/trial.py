@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +13,8 @@ from attnspec.core.cases import Case
 from attnspec.core.compiling import compiling_every_call
 from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import DeviceLost, OutOfMemory, Rejected, Violation
+from attnspec.core.raising import is_our_slip, reason_for
+from attnspec.core.reasons import Source
 
 LARGEST_SHOWN = 64  # elements of one tensor
 
@@ -36,6 +38,7 @@ class Monitor:
 
 @dataclass
 class Trial:
+    case: Case
     calls: list[dict[str, Any]] = field(default_factory=list)
     worst_ratio: float = 0.0  # of error to bound
     sharp: bool | None = None  # whether some bound could tell right from wrong; None if none was used
@@ -50,11 +53,17 @@ current_trial: ContextVar[Trial | None] = ContextVar("current_trial", default=No
 def trial(case: Case) -> Iterator[Trial]:
     monitor.get().starting(case)
     device.seed(case.seed)  # the subject's own random numbers
-    token = current_trial.set(started := Trial())
+    token = current_trial.set(started := Trial(case))
     try:
         yield started
     finally:
         current_trial.reset(token)
+
+
+def compared(anything: bool) -> None:
+    """A clause passes only if some case compared something that could have been wrong."""
+    if (running := current_trial.get()) is not None:
+        running.sharp = running.sharp or anything
 
 
 def remark(text: str) -> None:
@@ -77,10 +86,13 @@ def subject_code(arguments: Mapping[str, Any] | None = None) -> Iterator[None]:
     except Exception as error:
         if lasting := device.lasting_error():
             monitor.get().lost_device(f"it left the device unusable: {lasting}")
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)
-        first_line = next(iter(str(error).strip().splitlines()), "")[:200]
-        reason = f"raises {type(error).__name__}: {first_line}".removesuffix(": ")
-        raise (OutOfMemory if exhausted else Rejected)(reason) from error
+        if isinstance(error, Rejected) or is_our_slip(error):
+            raise
+        running = current_trial.get()
+        reason = replace(reason_for(error), case=running.case if running else None)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error):
+            raise OutOfMemory(replace(reason, source=Source.REFUSAL)) from error
+        raise Rejected(reason) from error
 
 
 def shown(value: Any) -> Any:

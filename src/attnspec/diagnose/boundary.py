@@ -8,6 +8,7 @@ from typing import Any
 from attnspec.core.cases import Axes, Case
 from attnspec.core.precision import precision_of
 from attnspec.core.subject import Subject
+from attnspec.diagnose.diagnoser import ample_sizes, diagnoser_for
 
 Verdict = Callable[[Case], bool | None]  # whether a case fails; None if it could not be judged
 MOST_WORK = 30_000  # for a trial larger than the counterexample
@@ -52,6 +53,7 @@ class Survey:
 
     def __init__(self, failing: Case, axes: Axes, verdict: Verdict, subject: Subject) -> None:
         self.failing, self.axes, self.verdict, self.subject = failing, axes, verdict, subject
+        self.guide = diagnoser_for(subject)
         self.known: dict[Case, bool | None] = {failing: True}
         self.conditions: list[Condition] = []
         self.most_work = max(MOST_WORK, min(3 * failing.work(), BUDGET // 2), failing.work())
@@ -62,7 +64,7 @@ class Survey:
         if not self.subject.takes(case) or case.work() > self.most_work:
             return None
         verdicts = []
-        for variant in case.variants(self.axes)[: max(1, BUDGET // 10 // case.work())]:
+        for variant in self.guide.variants(case, self.axes)[: max(1, BUDGET // 10 // case.work())]:
             if variant not in self.known:
                 self.known[variant] = self.verdict(variant) if self.subject.takes(variant) else None
             if self.known[variant]:
@@ -72,7 +74,11 @@ class Survey:
 
     def boundary(self) -> Boundary:
         sized = self.subject.pace != "compiled"  # each size would cost a compilation
-        untied = (case for case in self.failing.untied() if self.subject.takes(case) and self.verdict(case))
+        untied = (
+            case
+            for case in self.guide.untied(self.failing)
+            if self.subject.takes(case) and self.verdict(case)
+        )
         case = self.failing = next(untied, self.failing)
         for field in fields(case):
             plain = field.name in (*case.ladders, "dtype", "seed", "trace")
@@ -81,7 +87,7 @@ class Survey:
         self.add(self.dtype())
         # Where only lucky values fail, another shape that passes proves nothing.
         steady = sum(bool(self.verdict(case.but(seed=case.seed + n))) for n in range(1, RESEEDS + 1)) > 1
-        for text, holds, undone in case.relations() if steady and sized else ():
+        for text, holds, undone in self.guide.relations(case) if steady and sized else ():
             if self.fails(**undone) is False:
                 self.add([Condition(text, holds, next(iter(undone)))])
         for name in case.ladders if sized else ():
@@ -91,7 +97,9 @@ class Survey:
         for condition in list(self.conditions):
             place = self.conditions.index(condition)
             del self.conditions[place]
-            wider = (Condition(*reading, condition.field) for reading in case.wider(condition.field))
+            wider = (
+                Condition(*reading, condition.field) for reading in self.guide.wider(case, condition.field)
+            )
             readings = filter(None, (condition, condition.weaker, *wider))
             told = Boundary(self.conditions).texts
             standing = (one for one in readings if one.text not in told and not self.refuted(one))
@@ -122,9 +130,11 @@ class Survey:
         values = self.axes.get(condition.field, ())
         starts = [case for value in values if (case := changed(self.failing, condition.field, value))]
         for case in starts[:1]:
-            for name, size in self.subject.roomy(case).items():
+            for name, size in ample_sizes(self.subject, case).items():
                 case = changed(case, name, size) or case
-            substitutes = [other for other in case.substitutes(condition.field) if other[0] in self.axes]
+            substitutes = [
+                other for other in self.guide.substitutes(condition.field) if other[0] in self.axes
+            ]
             yield from filter(None, (changed(case, *other) for other in substitutes))
         count = max(2, min(FRESH, BUDGET // affordable))
         for seed, case in zip(range(count), cycle(rng.sample(starts, len(starts))), strict=False):
@@ -146,13 +156,13 @@ class Survey:
             return
         outcomes = {value: self.fails(**{name: value}) for value in values if value != off}
         for value in [value for value, fails in outcomes.items() if fails is False]:
-            roomy = self.failing.but(**self.subject.roomy(self.failing) | {name: value})
-            outcomes[value] = bool(self.subject.takes(roomy) and self.verdict(roomy))
+            ample = self.failing.but(**ample_sizes(self.subject, self.failing) | {name: value})
+            outcomes[value] = bool(self.subject.takes(ample) and self.verdict(ample))
         failing = [getattr(self.failing, name), *(value for value, fails in outcomes.items() if fails)]
         failing = list(dict.fromkeys(failing))
         passing = [off, *(value for value, fails in outcomes.items() if fails is False)]
-        some, every = (self.failing.describe(name, failing, every) for every in (False, True))
-        used = Condition(every, lambda case: case.uses(name, off), name) if every else None
+        some, every = (self.guide.describe(name, failing, every) for every in (False, True))
+        used = Condition(every, lambda case: self.guide.uses(case, name, off), name) if every else None
         telling = len(failing) <= FEW or isinstance(failing[0], str)
         if some and (not used or (telling and len(passing) > max(1, len(failing) / 2))):
             yield Condition(some, lambda case: getattr(case, name) not in passing, name, used)
@@ -188,7 +198,7 @@ class Survey:
         outcomes = {size: fails_at(size) for size in (*below, own, *above[: 9 if own > 7 else 3])}
         passing = [size for size, fails in outcomes.items() if fails is False]
         failing = [size for size, fails in outcomes.items() if fails]
-        least, noun = min(failing), self.failing.noun(name)
+        least, noun = min(failing), self.guide.noun(name)
         if own == 1 and len(failing) == 1 and len(passing) > 2:
             yield Condition(f"{noun} = 1", lambda case: case.size(name) == 1, name)
         if smaller := [size for size in passing if size < least]:
@@ -197,7 +207,7 @@ class Survey:
                 most, least = (most, middle) if fails else (middle, least)
             if most > 16 and most % 16 < 8:  # just past a tile, cases pass by luck, so claim less
                 most -= most % 16
-            text = "" if self.failing.is_obvious(name, most) else f"{noun} > {most}"
+            text = "" if self.guide.is_obvious(self.failing, name, most) else f"{noun} > {most}"
             yield Condition(text, lambda case: case.size(name) > most, name)
         if later := [size for size in passing if size > least]:
             # The ladder skips most multiples of a tile, and they tell one tile from another.

@@ -1,18 +1,18 @@
 """Gives each finding its cause, and groups the clauses that one cause breaks."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from attnspec.core.cases import Axes, Case
-from attnspec.core.errors import Discard, Rejected, Undecided
 from attnspec.core.laws import Body, Law
 from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
 from attnspec.diagnose.boundary import Boundary, Survey
-from attnspec.diagnose.faults import Symptom, fails
+from attnspec.diagnose.diagnoser import diagnoser_for
+from attnspec.diagnose.faults import Symptom
+from attnspec.infer.attempt import attempt
 from attnspec.report.model import Check, size_of
 
 MOST_WORK = 10**8  # a larger case is left unexplained, since that takes hundreds of calls
@@ -79,7 +79,7 @@ class Group:
         elif leader.general and not self.cause and subject.pace != "compiled":
             where = "It fails on many kinds of input: no one option or size was found to be needed."
         with trial(shown := type(leader.case).from_recipe(leader.example["case"])):
-            example = leader.example | subject.illustrate(shown) | {"boundary": texts}
+            example = leader.example | diagnoser_for(subject).illustrate(shown) | {"boundary": texts}
         diagnosis = " ".join(filter(None, (self.cause, where))) or None
         return [
             replace(leader.check, diagnosis=diagnosis, counterexample=example),
@@ -91,10 +91,12 @@ def causes(checks: list[Check], laws: list[Law], subject: Subject) -> Iterator[t
     """For each cause, its boundary and the checks that it breaks, the plainest first."""
     by_name = {law.name: law for law in laws}
     pending = [
-        failure_of(check, by_name[check.counterexample["law"]], subject)
+        failure_of(check, by_name[example["law"]], subject)
         for check in checks
-        if check.counterexample and check.counterexample.get("law") in by_name
-        if check.counterexample["work"] <= MOST_WORK
+        if (example := check.counterexample)
+        and example.get("law") in by_name
+        and example["work"] <= MOST_WORK
+        if not (check.same_cause_as or "boundary" in example or "raised" in example)  # those have their cause
     ]
     pending.sort(key=lambda f: (f.check.status, not f.check.diagnosis, not f.general, *size_of(f.check)))
     groups: list[Group] = []
@@ -133,16 +135,21 @@ def first_group(pending: list[Failure], laws: list[Law], subject: Subject, known
 
 def unsteadiness(failure: Failure, subject: Subject) -> str | None:
     case = failure.case
-    return None if case.trace else attempt(case, partial(subject.unsteadiness, case))
+    return None if case.trace else attempt(partial(diagnoser_for(subject).unsteadiness, case), case).value
 
 
 def with_equal_messages_joined(checks: list[Check]) -> list[Check]:
-    """A crash, a hang or a missing feature has no law to replay, so only its message can group it."""
+    """An error, a crash, a hang or a missing feature has no boundary, so its line or message groups it."""
     first: dict[str, str] = {}
     joined = []
     for check in checks:
-        if check.status == "fail" and "law" not in (check.counterexample or {}):
-            leader = first.setdefault(check.detail, check.clause)
+        example = check.counterexample or {}
+        if (
+            check.status == "fail"
+            and not check.same_cause_as
+            and ("raised" in example or "law" not in example)
+        ):
+            leader = first.setdefault(example.get("raised", check.detail), check.clause)
             check = replace(check, same_cause_as=None if leader == check.clause else leader)
         joined.append(check)
     return joined
@@ -153,33 +160,27 @@ def failure_of(check: Check, law: Law, subject: Subject) -> Failure:
     case = law.cases.case.from_recipe(check.counterexample["case"])
     if check.status == "fail" and case.trace is None:
         # A sharper law may fail on values that the oracle lets pass, though not on ordinary ones.
-        for variant in [case] if law.cause else case.variants({"scores": ("normal",)}):
+        for variant in (
+            [case] if law.cause else diagnoser_for(subject).variants(case, {"scores": ("normal",)})
+        ):
             if verdict_of(type(subject).assert_agrees, subject, variant):
                 return Failure(check, law, variant, general=True)
     return Failure(check, law, case, general=False)
 
 
 def verdict_of(body: Body, subject: Subject, case: Case) -> bool | None:
-    with trial(case):
-        return fails(body, subject, case)
+    return attempt(partial(body, subject, case), case).failed
 
 
 def cause_of(failure: Failure, boundary: Boundary, subject: Subject) -> str | None:
-    finder = type(subject).explain if failure.general else failure.law.cause
-    found = (
-        attempt(failure.case, partial(finder, subject, failure.case, boundary))
-        if callable(finder)
-        else finder
-    )
+    """A subject that refuses or fails the calls of an explanation goes without it."""
+    case, cause = failure.case, failure.law.cause
+    if failure.general:
+        found = attempt(partial(diagnoser_for(subject).explain, case, boundary), case).value
+    else:
+        found = attempt(partial(cause, subject, case, boundary), case).value if callable(cause) else cause
     proven = failure.check.diagnosis
     return f"{found} {proven}" if found and proven else found or proven
-
-
-def attempt(case: Case, explanation: Callable[[], str | None]) -> str | None:
-    """A subject that refuses or fails the calls of an explanation goes without it."""
-    with contextlib.suppress(AssertionError, Discard, Rejected, Undecided), trial(case):
-        return explanation()
-    return None
 
 
 def boundary_of(failure: Failure, laws: list[Law], subject: Subject, known: list[Boundary]) -> Boundary:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
@@ -76,14 +76,3 @@ def positional_only(function: Callable[..., Any]) -> list[str]:
 
 def takes_any_keyword(function: Callable[..., Any]) -> bool:
     return any(p.kind == p.VAR_KEYWORD for p in signature_of(function).parameters.values())
-
-
-def assign_roles(parameters: Mapping[str, Any], vocabulary: Mapping[str, str]) -> dict[str, str]:
-    """For each role, the first parameter that goes by one of its space-separated names."""
-    roles: dict[str, str] = {}
-    for role, names in vocabulary.items():
-        known = names.split()
-        for name in parameters:
-            if name.lower() in known and name not in roles.values():
-                roles.setdefault(role, name)
-    return roles

@@ -12,7 +12,9 @@ from attnspec.core.device import holds
 from attnspec.core.errors import AuditError
 from attnspec.core.options import DTYPES, Options
 from attnspec.core.precision import Precision, precision_of
+from attnspec.core.reasons import by_user
 from attnspec.core.subject import Subject
+from attnspec.infer.attempt import refusal, restrict_sizes, takes_no_call
 from attnspec.inside.copies import copy_of, drop_history
 from attnspec.inside.rehearsal import Rehearsal
 from attnspec.inside.weights import fill_unset
@@ -52,7 +54,9 @@ class ModuleSubject(Subject):
         self.filled: list[str] = []  # the parameters that came without values
         for dtype in DTYPES:
             if dtype not in self.dtypes:
-                self.limits.refuse(dtype, because="not the module's own dtype; ask for it with --dtype")
+                self.limits.refuse(
+                    dtype, because=by_user("not the module's own dtype; ask for it with --dtype")
+                )
         self.allow_for_tf32(convolutions=any(isinstance(part, ON_CUDNN) for part in module.modules()))
 
     def precision(self, dtype: torch.dtype) -> Precision:
@@ -89,14 +93,11 @@ class ModuleSubject(Subject):
 
     def learn_lengths(self, anchor: Case) -> None:
         """Modules hold tables and masks of a fixed size, so try each length on the case's ladder."""
-        ladder = anchor.ladders["length"]
         with self.probing_limits():
-            refusals = {length: self.refusal(anchor.but(length=length)) for length in ladder}
-        taken = [length for length, reason in refusals.items() if reason is None]
-        if not taken:
-            raise AuditError(
-                f"Called on a batch as kind {self.kind}, the module {refusals[ladder[0]]}. "
-                f"Wrap it in a module that is called as spec/{self.kind}.md describes."
-            )
-        if len(taken) < len(ladder):
-            self.limits.sizes["length"] = taken
+            refusals = {
+                length: refusal(self, anchor.but(length=length)) for length in anchor.ladders["length"]
+            }
+        if all(refusals.values()):
+            advice = f"Wrap it in a module that is called as spec/{self.kind}.md describes."
+            raise takes_no_call(self, list(filter(None, refusals.values())), advice)
+        restrict_sizes(self, "length", refusals)

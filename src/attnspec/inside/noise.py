@@ -1,27 +1,13 @@
-"""The weights that a model is audited with, and the copies that measure its rounding noise."""
+"""Measures how far rounding may move the results of a module that has no derived bound."""
 
 import torch
 from torch import nn
 
-from attnspec.core.cases import Case
 from attnspec.core.precision import Precision
 from attnspec.inside.copies import copy_of
 from attnspec.inside.weights import weights_of
 
 DEVIATIONS = 4  # see "Noise" in spec/decoder.md
-
-
-def enliven(module: nn.Module, case: Case) -> None:
-    """Small or zero initial weights flatten the attention and switch branches off, which hides faults."""
-    for name, parameter in module.named_parameters():
-        if torch.nn.parameter.is_lazy(parameter) or not (parameter.is_floating_point() and parameter.numel()):
-            continue
-        if parameter.requires_grad or not parameter.any():  # frozen values may be a mask or a table
-            values, noise = parameter.detach(), torch.randn(parameter.shape, generator=case.generator(name))
-            if values.squeeze().ndim > 1:
-                values.copy_(noise / max(values.shape[-1], values[0].numel() ** 0.5) ** 0.5)
-            elif values.min() == values.max():  # norms, biases and gates, which keep their sign if any
-                values.copy_(values.cpu() * (noise / 4).exp() if values.any() else noise / 4)
 
 
 def jittered(module: nn.Module, p: Precision, terms: int) -> list[nn.Module]:

@@ -1,10 +1,12 @@
-"""Which parameters of a module are weights, and which of those hold no values yet."""
+"""Which parameters of a module are weights, and the lively values that they are audited with."""
 
 import re
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+
+from attnspec.core.cases import Case
 
 # No initialiser or training run leaves a learnt weight outside these, and stray bits mostly do.
 SMALLEST, LARGEST_LEARNT = 1e-30, 1e3
@@ -39,3 +41,16 @@ def fill_unset(module: nn.Module) -> list[str]:
         is_gain = weight.squeeze().ndim <= 1 and GAIN.search(name)
         weight.detach().fill_(1 if is_gain else 0)
     return list(unset)
+
+
+def enliven(module: nn.Module, case: Case) -> None:
+    """Small or zero initial weights flatten the attention and switch branches off, which hides faults."""
+    for name, parameter in module.named_parameters():
+        if torch.nn.parameter.is_lazy(parameter) or not (parameter.is_floating_point() and parameter.numel()):
+            continue
+        if parameter.requires_grad or not parameter.any():  # frozen values may be a mask or a table
+            values, noise = parameter.detach(), torch.randn(parameter.shape, generator=case.generator(name))
+            if values.squeeze().ndim > 1:
+                values.copy_(noise / max(values.shape[-1], values[0].numel() ** 0.5) ** 0.5)
+            elif values.min() == values.max():  # norms, biases and gates, which keep their sign if any
+                values.copy_(values.cpu() * (noise / 4).exp() if values.any() else noise / 4)

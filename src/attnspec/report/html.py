@@ -6,7 +6,7 @@ from typing import Any
 
 from attnspec.core.clauses import clause
 from attnspec.report.model import Report
-from attnspec.report.text import LARGEST_MATRIX, coverage, facts, plain, summary
+from attnspec.report.text import LARGEST_MATRIX, coverage, facts, obstacles, plain, scope, summary
 
 Matrix = list[list[float]]
 
@@ -57,7 +57,8 @@ def to_html(report: Report) -> str:
     return environment.get_template("page.html").render(
         report=report,
         summary=summary(report),
-        coverage=coverage(report),
+        scope=scope(report),
+        coverage={"To reach a verdict": obstacles(report), **coverage(report)},
         clause=clause,
         facts=facts,
         heat_maps=heat_maps,

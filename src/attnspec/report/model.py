@@ -3,19 +3,15 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from attnspec.core.clauses import clause, clauses
+from attnspec.core.clauses import clauses
 
 FORMAT_VERSION = 1
 STATUSES = ("fail", "hazard", "inconclusive", "pass", "unsupported")  # the first found speaks for a clause
 EXIT_STATUS = {"conforms": 0, "violates": 1, "inconclusive": 2}
-
-
-def crash_clause(kind: str) -> str:
-    """What a death on a probe is filed under. No law was running, and no output was seen."""
-    return f"{kind}.crash"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +20,14 @@ class Check:
     status: str
     cases: int = 0  # that the subject took and the law judged
     rejected: int = 0  # on which the subject raised
+    rejection: str = ""  # its commonest error
     detail: str = ""
+    needed: bool = False  # the subject cannot conform while this is undecided
     errored: bool = False  # the law itself raised
     worst_ratio: dict[str, float] = field(default_factory=dict)  # of error to bound, for each dtype
     counterexample: dict[str, Any] | None = None
     diagnosis: str | None = None
+    location: list[str] = field(default_factory=list)  # file:line in the subject, the likeliest first
     same_cause_as: str | None = None  # the clause whose counterexample stands for this one too
     expected_failure: str | None = None  # the reason that the user gave
     reproducer: str | None = None  # a script that fails while the fault is there
@@ -45,9 +44,12 @@ class Profile:
     """What binding and probing learnt about the subject."""
 
     kind: str
+    roles: dict[str, str] = field(default_factory=dict)  # of each parameter that has one
     conventions: dict[str, str] = field(default_factory=dict)
     pinned_by: dict[str, str] = field(default_factory=dict)
     limits: dict[str, str] = field(default_factory=dict)
+    unexercised: dict[str, list[str]] = field(default_factory=lambda: {"parameters": []})
+    caveats: list[str] = field(default_factory=list)  # what the verdict does not cover
     partial: bool = False  # the audit was interrupted
     notes: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
@@ -80,9 +82,7 @@ class Report(Profile):
     @property
     def undecided(self) -> list[Check]:
         """The checks that keep an audit without failures from conforming."""
-        crash = crash_clause(self.kind)
-        open_checks = [c for c in self.checks if c.status in ("unsupported", "inconclusive")]
-        return [c for c in open_checks if c.errored or clause(c.clause).core or c.clause == crash]
+        return [c for c in self.checks if c.needed and c.status in ("unsupported", "inconclusive")]
 
     @property
     def verdict(self) -> str:
@@ -117,12 +117,15 @@ def finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def by_clause(checks: list[Check]) -> list[Check]:
+def by_clause(checks: list[Check], required: Collection[str] = ()) -> list[Check]:
     """One check for each clause, in the order of the specification."""
     groups: dict[str, list[Check]] = {clause_id: [] for clause_id in clauses()}
     for check in checks:
         groups.setdefault(check.clause, []).append(check)
-    return [merged(group) for group in groups.values() if group]
+    groups = {clause_id: group for clause_id, group in groups.items() if group or clause_id in required}
+    of_no_law = Check(clause="", status="unsupported", detail="it is not a clause of this kind")
+    wholes = (merged(group or [replace(of_no_law, clause=name)]) for name, group in groups.items())
+    return [concluded(whole, required) for whole in wholes]
 
 
 def merged(checks: list[Check]) -> Check:
@@ -138,7 +141,24 @@ def merged(checks: list[Check]) -> Check:
         detail="; ".join(remarks) if leader.status == "pass" else leader.detail,
         cases=sum(check.cases for check in checks),
         rejected=sum(check.rejected for check in checks),
+        rejection=max(checks, key=lambda check: check.rejected).rejection,
+        needed=any(check.needed for check in checks),
         worst_ratio=ratios,
+    )
+
+
+def concluded(check: Check, required: Collection[str]) -> Check:
+    """The status of a whole clause. It passes only if most of its cases were taken."""
+    if check.status == "pass" and check.rejected >= max(check.cases, 1):
+        check = replace(check, status="inconclusive", detail=f"it {refused_share(check)}")
+    if check.clause in required and check.status in ("unsupported", "inconclusive") and not check.errored:
+        return replace(check, status="fail", detail=f"required, but {check.status}: {check.detail}")
+    return check
+
+
+def refused_share(check: Check) -> str:
+    return (
+        f"refused {check.rejected} of {check.rejected + check.cases} cases; most often it {check.rejection}"
     )
 
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from attnspec.core.clauses import clause
-from attnspec.report.model import STATUSES, Finding, Report
+from attnspec.report.model import STATUSES, Finding, Report, refused_share
 
 COLOURS = {"conforms": "green", "violates": "red", "fail": "red", "hazard": "yellow"}
 LARGEST_MATRIX = 8  # keys or queries
@@ -18,8 +18,9 @@ LARGEST_MATRIX = 8  # keys or queries
 def render(report: Report) -> RenderableType:
     verdict = (report.verdict.upper(), f"bold {COLOURS.get(report.verdict, 'yellow')}")
     parts: list[RenderableType] = [
-        Text.assemble(verdict, plain(f"  {report.target}  as {report.kind}")),
+        Text.assemble(verdict, plain(f"  {report.target}  as {scope(report)}")),
         Text(summary(report)),
+        *section("To reach a verdict", obstacles(report)),
     ]
     parts += [Padding(finding(found), (1, 0, 0, 0), expand=False) for found in report.findings]
     for title, rows in coverage(report).items():
@@ -28,15 +29,29 @@ def render(report: Report) -> RenderableType:
     return Group(*parts)
 
 
+def scope(report: Report) -> str:
+    """The kind, and what the verdict does not cover."""
+    idle = report.unexercised["parameters"]
+    defaults = f"{len(idle)} parameter{'s' * (len(idle) > 1)} not exercised ({', '.join(idle)})"
+    return "; ".join([report.kind, *report.caveats, *([defaults] if idle else [])])
+
+
+def obstacles(report: Report) -> dict[str, str]:
+    undecided = report.undecided if report.verdict == "inconclusive" else []
+    return grouped({check.clause: check.detail for check in undecided})
+
+
 def summary(report: Report) -> str:
     counts = ", ".join(f"{report.counts[status]} {status}" for status in STATUSES if report.counts[status])
     cases, found = sum(check.cases for check in report.checks), len(report.findings)
     excused = sum(bool(c.expected_failure) for c in report.checks if c.status in ("fail", "hazard"))
     counts += f"; {excused} failed as expected" if excused else ""
+    rejected = sum(check.rejected for check in report.checks)
     return (
         f"{'PARTIAL: the audit was interrupted. ' if report.partial else ''}"
         f"{found} finding{'' if found == 1 else 's'}. Clauses: {counts or 'none'}. "
-        f"{cases:,} cases, seed {report.seed}, effort {report.effort}."
+        f"{cases:,} cases{f' and {rejected:,} refused' if rejected else ''}, "
+        f"seed {report.seed}, effort {report.effort}."
     )
 
 
@@ -48,6 +63,7 @@ def coverage(report: Report) -> dict[str, dict[str, str]]:
         **expectations(report),
         "Conventions": {name: value + sources.get(name, "") for name, value in report.conventions.items()},
         "Limits": grouped(report.limits | remarks),
+        "Refused": {c.clause: refused_share(c) for c in report.checks if c.status == "pass" and c.rejected},
         "Inconclusive": grouped(details(report, "inconclusive")),
         "Not checked": grouped(details(report, "unsupported")),
     }
@@ -67,7 +83,8 @@ def expectations(report: Report) -> dict[str, dict[str, str]]:
 
 
 def details(report: Report, status: str) -> dict[str, str]:
-    return {check.clause: check.detail for check in report.checks if check.status == status}
+    told = report.undecided if report.verdict == "inconclusive" else []
+    return {c.clause: c.detail for c in report.checks if c.status == status and c not in told}
 
 
 def grouped(rows: dict[str, str]) -> dict[str, str]:
@@ -109,6 +126,7 @@ def facts(found: Finding) -> dict[str, str]:
     rows = {
         "cause": check.diagnosis or "",
         "found": check.detail,
+        "where": ", ".join(check.location),
         "also breaks": ", ".join(found.also_breaks),
     }
     rows["case"] = ", ".join(f"{name}={value!r}" for name, value in example.get("case", {}).items())

@@ -37,6 +37,7 @@ SECONDS_TO_START = 120.0
 def reproducer(check: Check, laws: list[Law], subject: Subject, target: str) -> str:
     example, seed = check.counterexample or {}, subject.options.seed % 2**63
     fatal = "law" not in example
+    laws = [*laws, Law("contract.offers", laws[0].cases, lambda one, case: one.exercise(case), index=0)][::-1]
     law = next(law for law in laws if (law.clause == check.clause if fatal else law.name == example["law"]))
     case = law.cases.case.from_recipe(example["case"])
     with their_defaults():

@@ -7,7 +7,7 @@ from typing import Any
 
 from attnspec.core.autodiff import tensors_in
 from attnspec.core.subject import Subject
-from attnspec.inside.noise import enliven
+from attnspec.inside.weights import enliven
 from attnspec.kinds.decoder import pretrained
 from attnspec.kinds.decoder.leaks import SCALES
 from attnspec.repro.models import Models

@@ -17,6 +17,7 @@ from attnspec.core.compare import Bounded
 from attnspec.core.trial import Monitor, monitor
 from attnspec.frameworks.detect import Bridge
 from attnspec.infer.signatures import parameters_of
+from attnspec.kinds.decoder import cache
 from attnspec.repro.models import Models
 from attnspec.repro.program import Program, Source
 from attnspec.repro.tracer import Tracer
@@ -55,8 +56,9 @@ class Recorder(Monitor):
             swap(nn.Module, "__call__", lambda m, /, *a, **k: self.call(m, functools.partial(call, m), a, k))
             swap(Returned, "gradients", lambda returned, flows: self.backward(gradients, returned, flows))
             swap(Bridge, "call", lambda b, f, /, *a, **k: self.call(f, functools.partial(cross, b, f), a, k))
-            if hasattr(subject, "open_cache"):
-                swap(subject, "open_cache", functools.partial(self.open_cache, subject.open_cache))
+            if subject.kind == "decoder":
+                opener = functools.partial(cache.open_cache, subject)
+                swap(cache, "open_cache", lambda _, module, batch: self.open_cache(opener, module, batch))
             stack.callback(monitor.reset, monitor.set(self))
             with self.tracer:
                 yield
@@ -149,12 +151,12 @@ class Recorder(Monitor):
             name, profiler = self.models.name(module), sys.getprofile()
             sys.setprofile(watch)
             try:
-                cache = opener(module, batch)
+                opened = opener(module, batch)
             finally:
                 sys.setprofile(profiler)
-            if cache is not None and not program.knows(cache):
-                self.learn(cache, program.define("cache", program.spell(cache)))
-            return cache
+            if opened is not None and not program.knows(opened):
+                self.learn(opened, program.define("cache", program.spell(opened)))
+            return opened
 
     def mismatch(self, actual: Tensor | None, expected: Bounded, what: str) -> None:
         program = self.program

@@ -9,7 +9,7 @@ from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import assume
 from attnspec.core.laws import Law
 from attnspec.core.subject import Subject
-from attnspec.diagnose.faults import fails
+from attnspec.infer.attempt import fails
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.diagnosis.history import LINGERING
 from attnspec.kinds.attention.inputs import Inputs

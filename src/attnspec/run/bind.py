@@ -1,17 +1,20 @@
-"""Finds out which kind of subject an object is, and binds it."""
+"""From a loaded object to a subject: finds its kind, probes it into a contract, and has it sign that."""
 
-import importlib
 import os
 import platform
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any
 
 import torch
 
+from attnspec.core.clauses import clauses
+from attnspec.core.contract import Contract
 from attnspec.core.defaults import their_defaults
 from attnspec.core.errors import AuditError
-from attnspec.core.options import KINDS, Options
+from attnspec.core.kind import kinds
+from attnspec.core.options import DTYPES, Options, require_one_of
+from attnspec.core.reasons import Source
 from attnspec.core.subject import Subject
 from attnspec.inside.modules import evaluating_copy
 from attnspec.loading.adapters import applied, first_keyword, take_first_by_position
@@ -19,9 +22,13 @@ from attnspec.loading.targets import autograd_function, instantiate, load, notes
 from attnspec.report.model import Profile
 
 
-def package_of(kind: str) -> Any:
-    """Each kind's package offers `resembles(thing)` and `bind(thing, options)`."""
-    return importlib.import_module(f"attnspec.{kind}")
+@dataclass(frozen=True)
+class Built:
+    """A target that can be called, with the options that name its original built too."""
+
+    thing: Any
+    options: Options
+    notes: tuple[str, ...] = ()
 
 
 def callable_as_usual(thing: Any, options: Options) -> Any:
@@ -35,40 +42,88 @@ def callable_as_usual(thing: Any, options: Options) -> Any:
 def kind_of(thing: Any, options: Options) -> str:
     if options.kind or options.like:
         return options.kind or "attention"
-    # Attention is the least particular, so it is asked last.
-    for kind in reversed(KINDS):
-        if package_of(kind).resembles(thing):
-            return kind
-    raise AuditError(f"Cannot tell what the target computes. Say so with --as {'|'.join(KINDS)}.")
+    for kind in reversed(kinds().values()):
+        if kind.prober.resembles(thing):
+            return kind.name
+    raise AuditError(f"Cannot tell what the target computes. Say so with --as {'|'.join(kinds())}.")
 
 
-def bind(thing: Any, options: Options) -> Subject:
+def seed(options: Options) -> None:
+    """Every worker builds the same weights."""
+    torch.default_generator.manual_seed(options.seed % 2**63)
+
+
+def build(thing: Any, options: Options) -> Built:
     notes = notes_on_loading(thing)
-    torch.default_generator.manual_seed(options.seed % 2**63)  # every worker builds the same weights
+    seed(options)
     with their_defaults():
         thing = instantiate(thing)
-    thing = callable_as_usual(thing, options)
-    kind = kind_of(thing, options)
     if options.against is not None:
-        if kind != "decoder":
-            raise AuditError(f"--against compares two decoders, and this target is of kind {kind}.")
-        torch.default_generator.manual_seed(options.seed % 2**63)
+        seed(options)
         original = load(options.against) if isinstance(options.against, str) else options.against
         notes += [note for note in notes_on_loading(original) if note not in notes]
         options = replace(options, against=callable_as_usual(instantiate(original), options))
-    subject: Subject = package_of(kind).bind(thing, options)
-    subject.notes += notes
+    return Built(callable_as_usual(thing, options), options, tuple(notes))
+
+
+def probe(built: Built) -> Contract:
+    options = built.options
+    kind = kind_of(built.thing, options)
+    if options.against is not None and kind != "decoder":
+        raise AuditError(f"--against compares two decoders, and this target is of kind {kind}.")
+    seed(options)
+    subject = kinds()[kind].prober.probed(built.thing, options)
+    subject.notes += built.notes
+    parameters = [*subject.roles.values(), *subject.unexercised]
+    for name in options.require:
+        if not ("." in name and options.properties):  # whose clauses are checked once the laws have run
+            known = [*subject.features, *DTYPES, *parameters, *clauses()]
+            require_one_of(f"{kind} feature, parameter or clause", name, known)
+    return subject.contract()
+
+
+def signed(built: Built, contract: Contract) -> Subject:
+    """A new subject, so that nothing that probing did to its copy reaches the laws."""
+    seed(built.options)
+    subject = kinds()[contract.kind].prober.unprobed(built.thing, built.options)
+    subject.thing = built.thing
+    subject.sign(contract)
     return subject
 
 
+def bind(thing: Any, options: Options) -> Subject:
+    built = build(thing, options)
+    return signed(built, probe(built))
+
+
+def bind_again(subject: Subject, **changes: Any) -> Subject:
+    """The same target under other options."""
+    built = Built(subject.thing, replace(subject.options, kind=subject.kind, **changes))
+    return signed(built, probe(built))
+
+
+def limits_worth_telling(contract: Contract) -> dict[str, str]:
+    """An option that it never had is told by its clause, and so is a dtype that was not asked for."""
+    told = {
+        limit.name: str(limit.because)
+        for limit in contract.limits
+        if limit.because.source is not Source.ABSENCE
+        if not (limit.because.source is Source.USER and limit.features <= set(DTYPES))
+    }
+    return told | {sizes.name: f"only {', '.join(map(str, sizes.taken))}" for sizes in contract.sizes}
+
+
 def profile_of(subject: Subject) -> Profile:
-    device = torch.device(subject.options.device)
+    device, contract = torch.device(subject.options.device), subject.contract()
     return Profile(
         kind=subject.kind,
-        conventions=dict(subject.conventions),
-        pinned_by=subject.conventions.pinned_by,
-        limits=subject.limits.worth_telling(),
-        notes=subject.notes,
+        roles={role.name: role.value for role in contract.roles},
+        conventions={choice.name: choice.value for choice in contract.conventions},
+        pinned_by={choice.name: choice.because.text for choice in contract.conventions if choice.because},
+        limits=limits_worth_telling(contract),
+        unexercised={"parameters": list(contract.unexercised)},
+        caveats=list(contract.caveats),
+        notes=list(contract.notes),
         versions={
             "python": platform.python_version(),
             "torch": str(torch.__version__),

@@ -12,12 +12,14 @@ from typing import Any, NoReturn
 
 from attnspec.core.cases import Case
 from attnspec.core.errors import Discard, Rejected, Violation
+from attnspec.core.reasons import Reason, Source, absent
 from attnspec.core.subject import Subject
 from attnspec.core.trial import Monitor, current_trial, monitor, trial
 from attnspec.run.remote import LAST_WORDS
 
 # Each death costs a new process, and a rank has hundreds of probes. No rank has more layouts than this.
 MOST_DEATHS_IN_A_ROW = 4
+FATAL = Reason(Source.REFUSAL, "crashes or hangs")  # `crashes` says which of these count against it
 Tensors = dict[str, tuple[str, tuple[int, ...]]]  # the dtype and shape of each tensor among the arguments
 Form = tuple[tuple[str, str, int], ...]  # their names, dtypes and ranks
 
@@ -86,9 +88,9 @@ class Journal(Monitor):
         if self.case and (line := self.write(call=self.calls, tensors=tensors)) in self.fatal:
             self.avoided.append(FatalProbe(self.fatal[line], self.case, tensors_of_call(0), tensors))
             self.deaths_in_a_row[form] += 1
-            raise RuntimeError("it crashes or hangs")
+            raise Rejected(FATAL)
         if form not in self.answered and self.deaths_in_a_row[form] >= MOST_DEATHS_IN_A_ROW:
-            raise RuntimeError("it crashes or hangs")
+            raise Rejected(FATAL)
         self.deaths_in_a_row[form] = 0
         yield
         self.answered.add(form)
@@ -115,7 +117,7 @@ class Journal(Monitor):
 
 class DryRun(Monitor):
     def calling(self) -> NoReturn:
-        raise RuntimeError("this call is only looked at")
+        raise Rejected(absent("this call is only looked at"))
 
 
 def first_call(subject: Subject, case: Case) -> Tensors:

@@ -5,11 +5,13 @@ import queue
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from typing import Any
 
 from attnspec.core.errors import AuditError
 from attnspec.core.options import Options
-from attnspec.report.model import Check, Profile, by_clause, crash_clause
-from attnspec.run.remote import HUNG, TIMEOUT_AFTER_A_HANG, Died, NeverBound, Worker
+from attnspec.report.model import Check, Profile, by_clause
+from attnspec.report.toml import Line
+from attnspec.run.remote import HUNG, TIMEOUT_AFTER_A_HANG, Died, NeverBound, Probing, Worker
 
 Progress = Callable[[int, int], None]  # the laws that are done, and all of them
 
@@ -22,7 +24,7 @@ class Pool:
         self.profile = Profile(kind=options.kind or "unknown")
         self.laws: dict[str, str] = {}  # name → clause
         self.done: dict[str, Check] = {}
-        self.fatal_probes: list[Died] = []
+        self.probing = Probing()
         self.crashes: list[Check] = []  # the fatal probes that count against the subject
         self.closing = False
 
@@ -31,11 +33,12 @@ class Pool:
         threads = ThreadPoolExecutor(self.jobs)
         try:
             for _ in range(self.jobs):
-                workers.append(worker := Worker(self.target, self.options, self.fatal_probes))
+                workers.append(worker := Worker(self.target, self.options, self.probing))
                 worker.start()
                 self.idle.put(worker)
             return self.audit(worker, threads)
         except KeyboardInterrupt:
+            self.closing = True
             return replace(self.profile, partial=True), self.checks()
         finally:
             self.closing = True
@@ -50,16 +53,18 @@ class Pool:
             greeting = worker.ready()
         except NeverBound as error:
             note = "It kept dying while it was being probed, so no other clause was checked."
-            first = self.fatal_probes[0]
+            first = self.probing.deaths[0]
             return Profile(kind=kind_of(first), notes=[note, str(error)]), [crash_check(first)]
+        if "finding" in greeting:
+            return Profile(**greeting["profile"]), [Check(**greeting["finding"])]
         self.profile, self.laws = Profile(**greeting["profile"]), greeting["laws"]
-        self.crashes = [crash_check(self.fatal_probes[number]) for number in greeting["crashes"]]
+        self.crashes = [crash_check(self.probing.deaths[number]) for number in greeting["crashes"]]
         for count, _ in enumerate(threads.map(self.check, self.laws), start=1):
             self.progress(count, len(self.laws))
         checks = self.checks()
-        if any(check.status in ("fail", "hazard") for check in checks):
+        for step in ("rivals", "diagnose") if any(c.status in ("fail", "hazard") for c in checks) else ():
             with contextlib.suppress(Died, AuditError):  # the findings stand without their causes
-                request = {"diagnose": [asdict(check) for check in checks], "timeout": self.timeout}
+                request = {step: [asdict(check) for check in checks], "timeout": self.timeout}
                 checks = [Check(**check) for check in worker.ask(request)]
         return self.profile, checks
 
@@ -83,7 +88,21 @@ class Pool:
             self.done.get(law) or Check(clause=clause_id, status="inconclusive", detail="interrupted")
             for law, clause_id in self.laws.items()
         ]
-        return by_clause([*checks, *self.crashes])
+        return by_clause([*checks, *self.crashes], () if self.closing else self.options.require)
+
+
+def pinned_contract(target: str, options: Options) -> tuple[str, list[Line]]:
+    """The target's kind, and the settings that pin what probing finds."""
+    worker = Worker(target, options, Probing())
+    try:
+        greeting: dict[str, Any] = worker.ready()
+        if "finding" in greeting:
+            raise AuditError(f"It has no contract: {greeting['finding']['detail']}")
+        return greeting["profile"]["kind"], [
+            Line(**line) for line in worker.ask({"pin": True, "timeout": options.timeout})
+        ]
+    finally:
+        worker.close()
 
 
 def kind_of(death: Died) -> str:
@@ -91,7 +110,7 @@ def kind_of(death: Died) -> str:
 
 
 def crash_check(death: Died) -> Check:
-    check = death.as_check(crash_clause(kind_of(death)))
+    check = death.as_check("contract.offers")
     if check.status != "fail":
         return check
     return replace(check, diagnosis=f"It {'hangs' if str(death) == HUNG else 'crashes'} on a valid call.")

@@ -2,11 +2,12 @@
 
 import json
 import signal
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from time import monotonic
 from typing import Any
 
-from attnspec.core.errors import AuditError
+from attnspec.core.clauses import clause
+from attnspec.core.errors import AuditError, EngineError
 from attnspec.core.options import Options
 from attnspec.report.model import Check
 from attnspec.run.process import Home, Process, tell
@@ -30,7 +31,10 @@ class Died(Exception):
     def as_check(self, clause_id: str) -> Check:
         case = (self.last or {}).get("case", {})
         if str(self) == KILLED:
-            return Check(clause=clause_id, status="inconclusive", detail=f"{KILLED}, on {case}")
+            needed = clause(clause_id).core
+            return Check(
+                clause=clause_id, status="inconclusive", detail=f"{KILLED}, on {case}", needed=needed
+            )
         example = {"message": str(self), "case": case}
         return Check(clause=clause_id, status="fail", cases=1, detail=str(self), counterexample=example)
 
@@ -39,10 +43,17 @@ class NeverBound(AuditError):
     """Probes killed the subject, and it took no other call."""
 
 
+@dataclass
+class Probing:
+    """Shared by the workers. The first to be ready finds the contract, and the others sign it."""
+
+    deaths: list[Died] = field(default_factory=list)  # each probe kills only one process
+    contract: str | None = None  # pickled, and opened by workers alone
+
+
 class Worker:
-    def __init__(self, target: str, options: Options, fatal_probes: list[Died]) -> None:
-        self.target, self.options = target, options
-        self.fatal_probes = fatal_probes  # shared, so that each kills only one worker
+    def __init__(self, target: str, options: Options, probing: Probing) -> None:
+        self.target, self.options, self.probing = target, options, probing
         self.home = Home()
         self.journal, self.log = self.home.folder / "journal", self.home.folder / "log"
         self.process: Process | None = None
@@ -55,9 +66,9 @@ class Worker:
         self.process = Process(self.options, self.home, self.log)
         if self.stopped:  # by another thread, while this one was restarting it
             self.process.kill()
-        self.avoided = [death.last for death in self.fatal_probes]
+        self.avoided = [death.last for death in self.probing.deaths]
         timeout = self.options.timeout
-        if sum(str(death) == HUNG for death in self.fatal_probes) >= PATIENT_PROBES:
+        if sum(str(death) == HUNG for death in self.probing.deaths) >= PATIENT_PROBES:
             timeout = min(timeout, TIMEOUT_AFTER_A_HANG)
         self.send(
             {
@@ -91,7 +102,11 @@ class Worker:
             how = self.cause_of_death(self.end())
             last = self.journal.read_text().partition("\n")[0]
             raise Died(how, json.loads(last) if last else None) from None
-        return json.loads(line)
+        answer = json.loads(line)
+        if "our error" in answer:
+            self.end()
+            raise EngineError(answer["our error"])
+        return answer
 
     def loaded(self) -> str:
         return f"{self.target} and {self.options.against}" if self.options.against else self.target
@@ -115,16 +130,18 @@ class Worker:
         while self.greeting is None or self.process is None:
             if self.process is None:
                 self.start()
+            self.send({"contract": self.probing.contract})
             try:
                 self.greeting = self.receive(patience=self.options.timeout + SECONDS_TO_LOAD)
             except Died as death:
-                if death.last is None or self.stopped:
+                if death.last is None or self.stopped or self.probing.contract:
                     raise AuditError(f"Loading {self.loaded()} failed: {death}") from None
                 if death.last in self.avoided:  # it died between calls, so refusing one did not help
                     raise NeverBound(f"Probing {self.target} failed: {death}") from None
-                self.fatal_probes.append(death)
+                self.probing.deaths.append(death)
         if "error" in self.greeting:
             raise (NeverBound if self.avoided else AuditError)(self.greeting["error"])
+        self.probing.contract = self.greeting.get("contract")
         return self.greeting
 
     def ask(self, request: dict[str, Any]) -> Any:

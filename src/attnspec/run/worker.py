@@ -1,35 +1,32 @@
 """A worker process: loads the target, then checks the laws that its parent names, a JSON line each."""
 
-import contextlib
+import base64
 import gc
 import importlib
 import json
 import os
+import pickle
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from attnspec.core.defaults import their_defaults
-from attnspec.core.errors import AuditError
-from attnspec.core.laws import Law, discover
+from attnspec.core.errors import AlwaysBreaks, AuditError, EngineError, owning_our_errors
+from attnspec.core.laws import Law
 from attnspec.core.options import Options
+from attnspec.core.subject import Subject
 from attnspec.core.trial import monitor
 from attnspec.diagnose.grouping import diagnose
+from attnspec.loading.discovery import discover, laws_for
 from attnspec.loading.targets import load
-from attnspec.report.model import Check, crash_clause
+from attnspec.report.model import Check
 from attnspec.repro import with_reproducers
-from attnspec.run.bind import bind, profile_of
+from attnspec.run.bind import Built, build, probe, profile_of, seed, signed
 from attnspec.run.check import check
-from attnspec.run.inline import like_a_worker
+from attnspec.run.inline import like_a_worker, report_on
 from attnspec.run.journal import Journal
-
-
-def with_probe(laws: list[Law], kind: str) -> list[Law]:
-    """A crash while probing broke no law, so its reproducer replays the probe."""
-    probe = Law(crash_clause(kind), laws[0].cases, lambda subject, case: subject.exercise(case), index=0)
-    return [*laws, probe]
+from attnspec.run.pinning import pinned_lines
+from attnspec.run.rivals import with_broken_promises
 
 
 def main() -> None:
@@ -49,31 +46,47 @@ def main() -> None:
         importlib.import_module("attnspec.search.drawing")
     gc.freeze()
     gc.enable()
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(like_a_worker(options.device))
-            torch.default_generator.manual_seed(options.seed % 2**63)
+    try:
+        with owning_our_errors(), like_a_worker(options.device):
+            seed(options)
             with their_defaults():
                 thing = load(start["target"])
-            known = discover(options.properties)
-            subject = bind(thing, options)
-        except AuditError as error:
-            answer({"error": str(error)})
-            return
-        laws = {law.name: law for law in known if law.kind == subject.kind}
-        journal.probing = False
-        answer(
-            {
-                "profile": asdict(profile_of(subject)),
-                "laws": {name: law.clause for name, law in laws.items()},
-                "crashes": journal.crashes(subject),
-            }
+            discover(options.properties)
+            built = build(thing, options)
+            subject, greeting = sign(built, json.loads(requests.readline())["contract"], journal)
+            laws = laws_for(subject.kind, options.properties)
+            answer(greeting | {"laws": {law.name: law.clause for law in laws}})
+            for request in map(json.loads, requests):
+                journal.timeout = request["timeout"]
+                answer(reply(request, subject, laws))
+    except AlwaysBreaks as error:
+        profile, [finding] = report_on(error)
+        answer({"profile": asdict(profile), "finding": asdict(finding)})
+    except AuditError as error:
+        answer({"our error" if isinstance(error, EngineError) else "error": str(error)})
+
+
+def sign(built: Built, pickled: str | None, journal: Journal) -> tuple[Subject, dict[str, Any]]:
+    """The subject under the contract that another worker found, or else under the one that this one finds."""
+    pickled = pickled or base64.b64encode(pickle.dumps(probe(built))).decode()
+    journal.probing = False
+    subject = signed(built, pickle.loads(base64.b64decode(pickled)))
+    return subject, {
+        "contract": pickled,
+        "profile": asdict(profile_of(subject)),
+        "crashes": journal.crashes(subject),
+    }
+
+
+def reply(request: dict[str, Any], subject: Subject, laws: list[Law]) -> Any:
+    if "law" in request:
+        return asdict(check(next(law for law in laws if law.name == request["law"]), subject))
+    if "pin" in request:
+        return [asdict(line) for line in pinned_lines(subject)]
+    if "rivals" in request:
+        checks = with_broken_promises([Check(**one) for one in request["rivals"]], laws, subject)
+    else:
+        checks = with_reproducers(
+            diagnose([Check(**one) for one in request["diagnose"]], laws, subject), laws, subject
         )
-        for request in map(json.loads, requests):
-            journal.timeout = request["timeout"]
-            if "law" in request:
-                answer(asdict(check(laws[request["law"]], subject)))
-            else:
-                checks = diagnose([Check(**c) for c in request["diagnose"]], list(laws.values()), subject)
-                checks = with_reproducers(checks, with_probe(list(laws.values()), subject.kind), subject)
-                answer([asdict(c) for c in checks])
+    return [asdict(one) for one in checks]

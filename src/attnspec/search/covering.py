@@ -9,6 +9,7 @@ from typing import Any
 
 from attnspec.core.cases import Case, Space
 from attnspec.core.subject import Subject
+from attnspec.search.fitting import fit
 from attnspec.search.pace import affordable
 
 Choice = tuple[str, Any]
@@ -40,10 +41,10 @@ def narrowed(space: Space, subject: Subject) -> Space:
     """Leave out the values that the subject never takes."""
     anything = replace(space, needs=frozenset(), work=2**62)
     simplest = space.case(**{name: values[0] for name, values in space.axes.items()})
-    simplest = subject.fit(simplest, anything) or simplest  # once, rather than for every value
+    simplest = fit(subject, simplest, anything) or simplest  # once, rather than for every value
 
     def survivors(name: str) -> tuple[Any, ...]:
-        fitted = (subject.fit(simplest.but(**{name: v}), anything, keep=name) for v in space.axes[name])
+        fitted = (fit(subject, simplest.but(**{name: v}), anything, keep=name) for v in space.axes[name])
         return tuple(dict.fromkeys(getattr(case, name) for case in fitted if case))
 
     return replace(space, axes={name: survivors(name) for name in space.axes})
@@ -51,7 +52,7 @@ def narrowed(space: Space, subject: Subject) -> Space:
 
 def build(row: dict[str, Any], space: Space, subject: Subject, rng: random.Random) -> Case | None:
     spare = {name: rng.choice(space.axes[name]) for name in space.spare}
-    return subject.fit(space.case(seed=rng.getrandbits(31)).but(**spare | row), space)
+    return fit(subject, space.case(seed=rng.getrandbits(31)).but(**spare | row), space)
 
 
 def covered(space: Space) -> dict[str, tuple[Any, ...]]:

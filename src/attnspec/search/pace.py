@@ -9,6 +9,8 @@ from itertools import product
 from attnspec.core.cases import Case, Space
 from attnspec.core.laws import DEEP_PARTS
 from attnspec.core.subject import Subject
+from attnspec.infer.attempt import refusal
+from attnspec.search.fitting import fit
 
 COMPILING, SLOW_CALL = 0.05, 0.008  # seconds, for a small case
 FORMS = {"quick": 1, "standard": 2, "deep": 2}  # of call, for each part of a law
@@ -20,7 +22,7 @@ SLOW_WORK = 6_000  # samples and heads give way beyond this
 def seconds(subject: Subject, case: Case) -> float:
     """Processor time, so that a busy machine does not make a subject look slow."""
     started = time.process_time()
-    subject.refusal(case)
+    refusal(subject, case)
     return time.process_time() - started
 
 
@@ -51,7 +53,7 @@ def affordable(cases: list[Case], space: Space, subject: Subject) -> list[Case]:
     """What stands in for `cases`, at the subject's pace."""
     pace, effort = subject.pace, subject.options.effort
     if pace == "slow":
-        light = (subject.fit(case, replace(space, work=min(space.work, SLOW_WORK))) for case in cases)
+        light = (fit(subject, case, replace(space, work=min(space.work, SLOW_WORK))) for case in cases)
         return most_varied(list(filter(None, light)), SLOW_CASES[effort])
     if pace == "compiled":
         shaped = (case if case.trace else in_a_shared_shape(case, space, subject) for case in cases)
@@ -71,9 +73,11 @@ def in_a_shared_shape(case: Case, space: Space, subject: Subject) -> Case | None
         return sum(ratios) + 4 * sum(tied) + 100 * (untied + (other.dtype not in dtypes))
 
     always_tied = [name for name in case.ladders if space.axes.get(name) == (None,)]  # the law relies on it
-    dtypes, roomy = space.axes["dtype"], replace(space, work=2**62)
+    dtypes, unlimited = space.axes["dtype"], replace(space, work=2**62)
     shaped = sorted((case.but(**shape) for shape in case.shared_shapes()), key=distance)
-    fitted = (subject.fit(one if one.dtype in dtypes else one.but(dtype=case.dtype), roomy) for one in shaped)
+    fitted = (
+        fit(subject, one if one.dtype in dtypes else one.but(dtype=case.dtype), unlimited) for one in shaped
+    )
     return next(filter(None, fitted), None)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from attnspec.core.cases import Case, Space
 from attnspec.core.subject import Subject
+from attnspec.search.fitting import fit
 
 # Counted, not timed, so that a seed gives the same counterexample on every machine.
 MOST_TRIALS = {"fast": 150, "slow": 60, "compiled": 20}
@@ -20,7 +21,7 @@ def shrink(failing: Case, space: Space, subject: Subject, fails: Callable[[Case]
     space = replace(space, axes={name: ladders.get(name, ()) for name in ladders} | dict(space.axes))
     if subject.pace != "fast":  # one leap in all sizes spares the shapes in between
         leaps = (failing.but(**{name: sizes[n] for name, sizes in failing.ladders.items()}) for n in (0, 1))
-        fitted = filter(None, (subject.fit(case, space) for case in leaps))
+        fitted = filter(None, (fit(subject, case, space) for case in leaps))
         failing = next((case for case in fitted if case.work() < failing.work() and fails(case)), failing)
     paths: dict[str, tuple[Any, ...]] = {}
     for name, values in {**space.axes, **ladders}.items():
@@ -34,7 +35,7 @@ def shrink(failing: Case, space: Space, subject: Subject, fails: Callable[[Case]
 
     def case_at(row: dict[str, Any]) -> Case | None:
         case = failing.but(**row)
-        return case if case == failing else subject.fit(case, space)
+        return case if case == failing else fit(subject, case, space)
 
     def still_fails(row: dict[str, Any]) -> bool:
         nonlocal budget

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnspec.core.choices import Conventions
 from attnspec.core.compare import Bounded
 from attnspec.core.options import Options
-from attnspec.core.subject import Conventions
 from attnspec.kinds.attention import values
 from attnspec.kinds.attention.arguments import lengths_of
 from attnspec.kinds.attention.bounds import Expected

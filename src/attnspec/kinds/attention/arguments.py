@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnspec.core.choices import Conventions
 from attnspec.core.errors import Rejected
-from attnspec.core.subject import Conventions
+from attnspec.core.reasons import absent
 from attnspec.infer.signatures import REQUIRED
 from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.attention.layouts import arrange, arrange_mask, with_axes
 from attnspec.kinds.attention.signature import Signature
 from attnspec.kinds.attention.strides import placed
 
-NO_PARAMETER = "no such parameter"
-ONE_MASK_PARAMETER = "they share one parameter"
+NO_PARAMETER = absent("no such parameter")
+ONE_MASK_PARAMETER = absent("they share one parameter")
 
 
 def strides_for(name: str, inputs: Inputs) -> str | None:
@@ -50,9 +51,9 @@ def tensors(inputs: Inputs, roles: dict[str, str], conventions: Conventions) -> 
     form = inputs.form
     layout = with_axes(conventions["layout"], form.axes)
     if "T" in layout and (inputs.mask is not None or inputs.bias is not None):
-        raise Rejected("no mask or bias is specified for packed tokens")
+        raise Rejected(absent("no mask or bias is specified for packed tokens"))
     query_lengths, key_lengths = lengths_of(inputs)
-    spelt: dict[str, Any] = {
+    arguments: dict[str, Any] = {
         "q": arrange(inputs.q, layout, query_lengths),
         "k": arrange(inputs.k, layout, key_lengths),
         "v": arrange(inputs.v, layout, key_lengths),
@@ -60,20 +61,20 @@ def tensors(inputs: Inputs, roles: dict[str, str], conventions: Conventions) -> 
     }
     if inputs.mask is not None:
         mask = arrange_mask(inputs.mask ^ (conventions["mask"] == "block"), form.mask_axes, layout)
-        spelt["mask"] = mask if form.mask_encoding == "bool" else mask.to(inputs.q.dtype)
+        arguments["mask"] = mask if form.mask_encoding == "bool" else mask.to(inputs.q.dtype)
     if inputs.bias is not None:
-        spelt["bias"] = arrange_mask(inputs.bias, form.bias_axes, layout)
+        arguments["bias"] = arrange_mask(inputs.bias, form.bias_axes, layout)
     if inputs.padding is not None:
-        spelt["padding"] = inputs.padding ^ (conventions["padding"] == "block")
+        arguments["padding"] = inputs.padding ^ (conventions["padding"] == "block")
     if "query_starts" in roles:
-        spelt["query_starts"] = starts(query_lengths)
+        arguments["query_starts"] = starts(query_lengths)
         if "key_starts" in roles or not key_lengths.equal(query_lengths):
-            spelt["key_starts"] = starts(key_lengths)
+            arguments["key_starts"] = starts(key_lengths)
     elif inputs.key_lengths is not None:
-        spelt["key_lengths"] = key_lengths.int()
+        arguments["key_lengths"] = key_lengths.int()
         if inputs.query_lengths is not None and conventions["lengths_cover"] == "keys":
-            spelt["query_lengths"] = query_lengths.int()
-    return {role: tensor for role, tensor in spelt.items() if tensor is not None}
+            arguments["query_lengths"] = query_lengths.int()
+    return {role: tensor for role, tensor in arguments.items() if tensor is not None}
 
 
 def lengths_of(inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -98,8 +99,8 @@ def options(inputs: Inputs, signature: Signature, conventions: Conventions) -> d
     wanted["dropout"] = inputs.dropout or None
     if inputs.causal and conventions["causality"] != "always":
         wanted["causal"] = True
-    spelt = {role: value for role, value in wanted.items() if value is not None}
-    return spelt if inputs.window is None else spelt | window(inputs, signature, conventions)
+    arguments = {role: value for role, value in wanted.items() if value is not None}
+    return arguments if inputs.window is None else arguments | window(inputs, signature, conventions)
 
 
 def window(inputs: Inputs, signature: Signature, conventions: Conventions) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """The recipe for an attention call, and the values that each of its fields may take."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
-from attnspec.kinds.attention import values, words
+from attnspec.kinds.attention import values
 from attnspec.kinds.attention.inputs import Form, Inputs, Window
 
 TILE_EDGES = [2**power + step for power in range(3, 14) for step in (-1, 0, 1)]
@@ -144,8 +143,8 @@ class AttentionCase(Case):
             (masked and self.mask_encoding == "bool", "bool_mask", encoding),
             (masked and self.mask_encoding == "number", "number_mask", encoding),
             (self.additive_mask, "additive_mask", encoding),
-            (masked and not self.additive_mask, f"mask {self.mask_axes}", ("mask_axes", *encoding)),
-            (biased, f"bias {self.bias_axes}", ("bias_axes", "bias", *encoding)),
+            (masked and not self.additive_mask, f"mask_{self.mask_axes}", ("mask_axes", *encoding)),
+            (biased, f"bias_{self.bias_axes}", ("bias_axes", "bias", *encoding)),
             (biased and self.float32_bias and self.dtype != "float32", "float32_bias", ("float32_bias",)),
             ("bias" in self.wrt, "bias_backward", ("grad", "bias")),
             (self.strides, "strides", ("strides",)),
@@ -172,81 +171,8 @@ class AttentionCase(Case):
         rows = BACKWARD_SHAPES if self.grad else BACKWARD_SHAPES + FORWARD_SHAPES
         return [dict(zip(SHAPE, row, strict=True)) for row in rows + [DROPOUT_SHAPE] * bool(self.dropout)]
 
-    def variants(self, axes: Axes) -> list[Self]:
-        lively = self.but(seed=self.seed + 1)
-        for name, dull in {
-            "scores": ("integers", "zero", "one_power_of_two"),
-            "values": ("integers",),
-        }.items():
-            if getattr(self, name) in dull and "normal" in axes.get(name, ()):
-                lively = lively.but(**{name: "normal"})
-        dense = lively.scores == "sparse" and "normal" in axes.get("scores", ())  # sparse ones skip channels
-        return [self, lively, lively.but(seed=self.seed + 2, scores="normal" if dense else lively.scores)]
-
-    def relations(self) -> list[tuple[str, Callable[[Any], bool], dict[str, Any]]]:
-        level = {"queries": None, "keys": max(self.rows, self.keys)}
-        every: list[tuple[str, Callable[[Any], bool], dict[str, Any]]] = [
-            ("more keys than queries", lambda case: case.rows < case.keys, level),
-            ("more queries than keys", lambda case: case.rows > case.keys, level),
-            (
-                "a value width other than the head width",
-                lambda c: c.channels != c.width,
-                {"value_width": None},
-            ),
-        ]
-        return [(text, holds, undone) for text, holds, undone in every if holds(self)]
-
-    def untied(self) -> list[Self]:
-        return [self.but(queries=self.keys, keys=3)] if self.queries is None and self.keys > 8 else []
-
-    def roomy(self) -> dict[str, Any]:
-        least = {"batch": 2, "kv_heads": 2, "keys": 5, "width": 3}
-        sizes = {name: max(size, getattr(self, name)) for name, size in least.items()}
-        return sizes | {"queries": self.queries and max(self.queries, 3)}
-
-    def substitutes(self, name: str) -> list[tuple[str, Any]]:
-        if name == "dtype":  # a wider one runs out of range too, at larger scores
-            return [("scores", "large"), ("group", 2), ("kv_heads", 2)]
-        hiding = {"causal": True, "window": (1, 0), "mask": "random", "padding": "left", "lengths": "keys"}
-        if name in hiding:
-            return list(hiding.items())
-        more_heads: list[tuple[str, Any]] = [("group", 2), ("kv_heads", 2)]
-        # A causal first query sees one key, however many there are.
-        return [*more_heads, ("causal", True)] if name == "keys" else more_heads
-
-    def uses(self, name: str, off: Any) -> bool:
-        return super().uses(name, off) or (name == "bias" and self.additive_mask)
-
-    def wider(self, name: str) -> list[tuple[str, Callable[[Any], bool]]]:
-        def any_of(*names: str) -> Callable[[Any], bool]:
-            return lambda case: any(getattr(case, name) for name in names)
-
-        groups = {
-            "the causal rule or a window": ("causal", "window"),
-            "hidden keys": ("causal", "window", "mask", "padding", "lengths"),
-        }
-        wider = [(text, any_of(*names)) for text, names in groups.items() if name in names]
-        if name == "queries" and self.rows != self.keys:
-            wider.append(
-                ("unequal numbers of queries and keys", lambda c: c.rows != c.keys or c.lengths == "keys")
-            )
-        if name in ("kv_heads", "group"):
-            # With three axes, a subject cannot tell samples from heads.
-            wider.append(("heads > 1", lambda case: (case.batch if case.axes == 3 else case.heads) > 1))
-        return wider
-
     def size(self, name: str) -> int:
         return {"queries": self.rows, "value_width": self.channels}.get(name) or super().size(name)
-
-    def noun(self, name: str) -> str:
-        return words.NOUNS.get(name) or super().noun(name)
-
-    def is_obvious(self, name: str, most: int) -> bool:
-        # A test of dropout needs many weights to count, whatever the fault needs.
-        return bool(self.dropout) or (name in ("keys", "width") and most == 1)
-
-    def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
-        return words.describe(name, failing, every)
 
     def inputs(self) -> Inputs:
         q, k = values.queries_and_keys(self)

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnspec.core.choices import Conventions
 from attnspec.core.errors import AuditError, Misshapen, Violation
 from attnspec.core.options import DTYPES, LIKES, require_one_of
-from attnspec.core.subject import Conventions
+from attnspec.core.reasons import by_user
 from attnspec.kinds.attention import layouts
 from attnspec.kinds.attention.apis import APIS
 from attnspec.kinds.attention.inputs import Inputs, Window
@@ -107,7 +108,7 @@ def conventions_for(like: str, settings: Mapping[str, str]) -> Conventions:
     same_layout = {"output_layout": settings["layout"]} if "layout" in settings else {}
     for name, value in {**APIS[like].pins, **same_layout, **settings}.items():
         require_one_of("convention", name, CHOICES)
-        conventions.pin(name, value, "the caller")
+        conventions.pin(name, value, by_user("the caller"))
     return conventions
 
 

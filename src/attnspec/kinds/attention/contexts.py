@@ -4,6 +4,7 @@ import sys
 import time
 
 from attnspec.core import device
+from attnspec.infer.attempt import refusal
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.subject import Attend
 
@@ -23,7 +24,7 @@ def longest_affordable(attend: Attend, case: AttentionCase) -> AttentionCase:
     taken, length = case, FIRST
     while length < case.keys:
         shorter, started, before = case.but(keys=length), time.perf_counter(), peak_memory()
-        if attend.refusal(shorter):
+        if refusal(attend, shorter):
             return taken
         too_slow = 4 * (time.perf_counter() - started) > attend.options.timeout / 2
         if too_slow or peak_memory() - before > MOST_GROWTH:

@@ -13,8 +13,8 @@ from attnspec.core.cases import Case
 from attnspec.core.compare import assert_within
 from attnspec.core.errors import Misshapen, Rejected, assume
 from attnspec.core.options import FRAMEWORKS, PACES, Options
+from attnspec.core.reasons import absent
 from attnspec.core.subject import C, Subject
-from attnspec.diagnose.boundary import Boundary
 from attnspec.frameworks.detect import Bridge
 from attnspec.inside.copies import drop_history
 from attnspec.inside.weights import fill_unset
@@ -22,9 +22,6 @@ from attnspec.kinds.attention import layouts, values
 from attnspec.kinds.attention.arguments import lengths_of, parameter_of, spell, strides_for
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.cases import CONTEXT, AttentionCase
-from attnspec.kinds.attention.diagnosis.explain import explain
-from attnspec.kinds.attention.diagnosis.history import unsteadiness
-from attnspec.kinds.attention.diagnosis.recover import attention_matrices
 from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.attention.oracle import Upstream
 from attnspec.kinds.attention.rows import CHOSEN_ROWS, assert_rows_within, telling_rows
@@ -96,7 +93,7 @@ class Attend(Subject):
         self.function, self.bridge = function, Bridge(self)
         if isinstance(function, nn.Module) and (unset := fill_unset(function)):
             self.notes.append(f"These looked uninitialised, and got values in the copy: {', '.join(unset)}.")
-        self.signature = read_signature(function, options.like)
+        self.signature = read_signature(function, self)
         self.slots: dict[tuple[str, ...], dict[str, Slot]] = {}  # for each set of extras asked for
 
     def __call__(self, inputs: Inputs) -> "Result":
@@ -160,20 +157,17 @@ class Attend(Subject):
         else:
             self.assert_right(case.inputs())
 
-    def explain(self, case: AttentionCase, boundary: Boundary) -> str | None:
-        return explain(self, case, boundary)
+    def form(self) -> object:
+        return self.slots, self.bridge.framework
 
-    def unsteadiness(self, case: AttentionCase) -> str | None:
-        return unsteadiness(self, case)
-
-    def illustrate(self, case: AttentionCase) -> dict[str, Any]:
-        return attention_matrices(self, case)
+    def take_form(self, form: Any) -> None:
+        self.slots, self.bridge.framework = form
 
     def exercise(self, case: AttentionCase) -> None:
         result = self(case.inputs())
         if case.wrt:
             if not result.raw("output").requires_grad:
-                raise Rejected("its output is not differentiable")
+                raise Rejected(absent("its output is not differentiable"))
             result.gradients({"output": values.upstream(case, result.output, "output")})
 
     def adapt(self, case: C) -> C:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.core.errors import Misshapen, Rejected
+from attnspec.core.reasons import absent, gap
 from attnspec.core.trial import subject_code
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.inside.copies import copy_of
@@ -37,8 +38,7 @@ def decode_in_parts(
         module = copy_of(module)  # what it remembers must not reach the other laws
         if "start" not in model.roles:
             inputs = inputs if inputs.positions is not None else inputs.but(positions=inputs.places())
-    with subject_code():
-        cache = model.open_cache(module, batch)
+    cache = open_cache(model, module, batch)
     parts, given = [], torch.zeros_like(inputs.is_real())
     for start, end in pairwise(edges):
         part = inputs[:, start:end]
@@ -58,6 +58,12 @@ def decode_in_parts(
         if returned is not None and (type(returned) is type(cache) or not holds_tensors(cache)):
             cache = returned
     return torch.cat(parts, 1), given & inputs.is_real()
+
+
+def open_cache(model: Decode, module: nn.Module, batch: int) -> Any:
+    opener = dict(openers(model))[model.opening]
+    with subject_code():
+        return opener(module, batch)
 
 
 def openers(model: Decode) -> Iterator[tuple[str, Opener]]:
@@ -111,20 +117,22 @@ def find_cache(model: Decode, case: DecoderCase) -> None:
     others = model.rewritten(case, inputs, inputs.places() < case.length - 1)
     edges, forgetful = list(range(case.length + 1)), None
     takes_one = model.roles.keys() & {"cache", "use_cache", "start", "positions"}
-    for description, opener in openers(model) if takes_one else ():
-        model.open_cache = opener
+    for description, _ in openers(model) if takes_one else ():
+        model.opening = description
         with contextlib.suppress(Rejected, Misshapen):
             first, second = (decode_in_parts(model, case, x, edges)[0][:, -1] for x in (inputs, others))
             if not first.equal(second):
                 model.notes.append(f"its cache {description}")
                 return
             module = copy_of(model.copy_in(case.dtype))
-            cache = model.open_cache(module, case.batch)
+            cache = open_cache(model, module, case.batch)
             result = model.call(case, inputs, module, cache=cache, use_cache=True)
             if "cache" in model.roles and (holds_tensors(result.cache()) or holds_tensors(cache)):
-                forgetful = forgetful or model.open_cache
+                forgetful = forgetful or model.opening
     if forgetful:  # it writes a cache and never reads it, which is for the law to report
-        model.open_cache = forgetful
+        model.opening = forgetful
     else:
-        unknown = "no way was found to start its cache; give it a method new_cache()"
-        model.limits.refuse("cache", because=unknown if "cache" in model.roles else "it takes no cache")
+        unknown = gap("no way was found to start its cache; give it a method new_cache()")
+        model.limits.refuse(
+            "cache", because=unknown if "cache" in model.roles else absent("it takes no cache")
+        )

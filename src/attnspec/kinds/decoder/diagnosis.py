@@ -8,7 +8,9 @@ from torch.nn import functional as F
 
 from attnspec.core.compare import Bounded, as_float64
 from attnspec.diagnose.boundary import Boundary
-from attnspec.diagnose.faults import FEWEST_WITNESSES, fails, reproduces
+from attnspec.diagnose.diagnoser import Diagnoser
+from attnspec.diagnose.faults import FEWEST_WITNESSES, randomness, reproduces
+from attnspec.infer.attempt import fails
 from attnspec.inside.layers import recording
 from attnspec.kinds.decoder.cache import decode_in_parts
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
@@ -200,3 +202,9 @@ def wrong_packing(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
     if all(map(follows_the_first_row, fresh_cases(model, case))):
         return "Every row is masked with the first row's documents."
     return None
+
+
+class DecoderDiagnoser(Diagnoser[Decode, DecoderCase]):
+    def unsteadiness(self, case: DecoderCase) -> str | None:
+        inputs = self.subject.inputs(case)
+        return randomness(lambda seed: self.subject.logits(case.but(seed=seed, training=False), inputs))

@@ -9,6 +9,7 @@ from torch import Tensor
 from attnspec.core.compare import Bounded, as_float64
 from attnspec.core.errors import AuditError, Misshapen, Rejected
 from attnspec.core.precision import precision_of
+from attnspec.core.reasons import absent, by_api, gap
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
 from attnspec.kinds.decoder.oracle import mean_loss
 from attnspec.kinds.decoder.signature import declared
@@ -43,7 +44,7 @@ def both_losses(model: Decode, case: DecoderCase, inputs: Inputs) -> tuple[Tenso
     module, targets = model.ready(case), inputs.targets
     result = model.call(case, inputs, module)
     if (loss := result.loss()) is None:
-        raise Rejected("it returns no scalar loss")
+        raise Rejected(gap("it returns no scalar loss"))
     try:
         logits, noise = result.logits(*targets.shape), torch.zeros(())
     except Misshapen:  # given targets, it returns the loss alone; each row's moves by twice its logits' noise
@@ -54,7 +55,7 @@ def both_losses(model: Decode, case: DecoderCase, inputs: Inputs) -> tuple[Tenso
     if model.conventions["targets"] == "shifted_inside":
         logits, targets = logits[:, :-1], targets[:, 1:]
     if not (counted := targets != model.ignore_index).any():
-        raise Rejected("no target counts")
+        raise Rejected(absent("no target counts"))
     expected = mean_loss(logits.cpu()[counted], targets[counted], coarsest)
     return loss, Bounded(expected.value, expected.bound + noise)
 
@@ -70,19 +71,21 @@ def find_loss(model: Decode, case: DecoderCase) -> None:
     """A known signature is held to its library's shift, so that detection cannot excuse a wrong one."""
     conventions, name = model.conventions, model.roles.get("targets")
     if name is None or any(declared(model.module, "label_smoothing")):
-        model.limits.refuse("loss", because="it smooths its labels" if name else "it takes no targets")
+        model.limits.refuse(
+            "loss", because=gap("it smooths its labels") if name else absent("it takes no targets")
+        )
         return
     if "targets" not in conventions.pinned_by and name == "targets":
-        conventions.pin("targets", "aligned", "nanoGPT's signature")
+        conventions.pin("targets", "aligned", by_api("nanoGPT's signature"))
     elif "targets" not in conventions.pinned_by and name == "labels" and model.first_parameter == "input_ids":
-        conventions.pin("targets", "shifted_inside", "transformers' signature")
+        conventions.pin("targets", "shifted_inside", by_api("transformers' signature"))
     if conventions["logits"] == "all":
         try:
             model.logits(case, model.inputs(case))
         except Misshapen:
             conventions["logits"] = "all_without_targets"
-        except Rejected as reason:
-            model.limits.refuse("loss", because=str(reason))
+        except Rejected as rejection:
+            model.limits.refuse("loss", because=rejection.reason)
             return
     alphabet = model.alphabet
     model.alphabet = alphabet[1:] if len(alphabet) > 2 else alphabet  # the loss may ignore 0 without saying
@@ -129,4 +132,4 @@ def find_ignore_index(model: Decode, case: DecoderCase) -> None:
     mishandled = next(filter(is_special, suspects), None) if plain_is_right else None
     model.ignore_index = -100 if mishandled is None else mishandled
     if mishandled is None:
-        model.limits.refuse("ignored", because="no label was found that it ignores; set ignore_index")
+        model.limits.refuse("ignored", because=absent("no label was found that it ignores; set ignore_index"))

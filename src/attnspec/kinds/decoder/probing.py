@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from attnspec.core.errors import AuditError, Misshapen, Rejected
 from attnspec.core.options import Options, require_one_of
+from attnspec.core.reasons import absent, by_api, by_fit, by_user
 from attnspec.core.trial import trial
+from attnspec.infer.attempt import refusal
 from attnspec.infer.signatures import parameters_of
-from attnspec.inside.noise import enliven
-from attnspec.inside.weights import awaits_a_call
+from attnspec.inside.weights import awaits_a_call, enliven
 from attnspec.kinds.decoder import pretrained
 from attnspec.kinds.decoder.cache import decode_in_parts, find_cache
 from attnspec.kinds.decoder.cases import LENGTHS, DecoderCase
 from attnspec.kinds.decoder.loss import find_loss
-from attnspec.kinds.decoder.signature import CONTEXTS, TOKENS, declared
+from attnspec.kinds.decoder.signature import TOKENS, declared
 from attnspec.kinds.decoder.subject import Decode
 from attnspec.loading.targets import Pretrained
 
@@ -43,45 +44,61 @@ def table_sizes(module: nn.Module) -> list[int]:
 def embeds_its_input(module: nn.Module) -> bool:
     """Attention modules hold tables too, for relative positions, but take no integers."""
     model = Decode(module, Options())
-    return model.refusal(DecoderCase(dtype=model.dtypes[0], batch=1, length=2)) is None or (
+    return refusal(model, DecoderCase(dtype=model.dtypes[0], batch=1, length=2)) is None or (
         model.first_parameter not in ("x", "q", "query", "hidden_states")
     )
 
 
-def bind(thing: Any, options: Options) -> Decode:
+def unprobed(thing: Any, options: Options) -> Decode:
     # A port holds the original's weights, so neither is changed, unless both are built from configs.
     ported = options.against is not None and not all(
         isinstance(x, Pretrained) for x in (thing, options.against)
     )
     weights = options.settings.get("weights", "real" if ported else "random")
     require_one_of("weights", weights, Decode.choices["weights"])
-    model = bind_alone(thing, options, weights)
-    if options.against is None:
-        model.limits.refuse("against", because="no original was given with --against")
-        return model
-    shared = {name: value for name, value in options.settings.items() if name in ("remote_code", "length")}
-    original = bind_alone(options.against, replace(options, settings=shared, dtypes=model.dtypes), weights)
-    model.original = original
-    if not original.limits.allow("padding"):
-        model.limits.refuse("against", "padding", because="the original takes no padding")
+    model = with_weights(thing, options, weights)
+    if options.against is not None:
+        shared = {
+            name: value for name, value in options.settings.items() if name in ("remote_code", "length")
+        }
+        model.original = with_weights(
+            options.against, replace(options, settings=shared, dtypes=model.dtypes), weights
+        )
     return model
 
 
-def bind_alone(thing: Any, options: Options, weights: str) -> Decode:
+def with_weights(thing: Any, options: Options, weights: str) -> Decode:
     if isinstance(thing, Pretrained):
         thing = pretrained.build(thing.name, options, real=weights == "real")
     model = Decode(thing, options)
     model.conventions["weights"] = weights
-    anchor = DecoderCase(dtype=model.dtypes[0])
     if awaits_a_call(model.module):
-        model.refusal(anchor.but(dtype=model.own_dtype, loss=True))
+        refusal(model, DecoderCase(dtype=model.own_dtype, loss=True))
     if weights == "random":
         model.fill_unset()
-        enliven(model.module, anchor.but(seed=options.seed))
+        enliven(model.module, DecoderCase(seed=options.seed))
+    return model
+
+
+def probed(thing: Any, options: Options) -> Decode:
+    probe(model := unprobed(thing, options))
+    if model.original is None:
+        model.limits.refuse("against", because=absent("no original was given with --against"))
+        return model
+    probe(model.original)
+    if not model.original.limits.allow("padding"):
+        model.limits.refuse("against", "padding", because=absent("the original takes no padding"))
+    return model
+
+
+def probe(model: Decode) -> None:
+    anchor = DecoderCase(dtype=model.dtypes[0])
     with trial(anchor), model.probing_limits():
         find_vocabulary(model, anchor)
         find_lengths(model, anchor)
-        case = model.adapt(anchor.but(batch=3 if model.refusal(anchor.but(batch=3)) is None else 1, length=8))
+        case = model.adapt(
+            anchor.but(batch=3 if refusal(model, anchor.but(batch=3)) is None else 1, length=8)
+        )
         find_positions(model, case.but(positions=True))
         find_padding(model, case.but(padding="right"))
         find_packing(model, case.but(packed=True))
@@ -89,7 +106,8 @@ def bind_alone(thing: Any, options: Options, weights: str) -> Decode:
         find_cache(model, case.but(length=min(3, case.length)))
         if model.limits.allow("cache", "padding"):
             find_cached_mask(model, case.but(padding="left"))
-    return model
+    model.plain = frozenset(anchor.features())
+    model.unexercised = [name for name in model.parameters if name not in model.roles.values()]
 
 
 def distance(first: Callable[[], Tensor], second: Callable[[], Tensor]) -> float:
@@ -130,7 +148,7 @@ def tokens_taken(model: Decode, case: DecoderCase, most: int) -> int:
 
     def refuses(token: int) -> bool:
         model.alphabet = torch.tensor([token])
-        return model.refusal(case) is not None
+        return refusal(model, case) is not None
 
     return bisect.bisect(range(most), False, key=refuses) if most and refuses(most - 1) else most
 
@@ -138,27 +156,28 @@ def tokens_taken(model: Decode, case: DecoderCase, most: int) -> int:
 def find_lengths(model: Decode, case: DecoderCase) -> None:
     cap = CAP_FOR_LAST_LOGITS if model.conventions["logits"] == "last" else CAP
     cap = model.declared_size("length") or min(cap, max(MOST_LOGITS // len(model.alphabet), 70))
-    longest = min([cap, *(int(size) for size in declared(model.module, CONTEXTS) if size > 1)])
+    longest = min([cap, *(int(size) for size in declared(model.module, "context_length") if size > 1)])
     if longest < 2:
         raise AuditError("length must be 2 or more, so that a token has a future.")
 
     def refuses(length: int) -> bool:
-        return model.refusal(case.but(length=length)) is not None
+        return refusal(model, case.but(length=length)) is not None
 
     if refuses(longest):
         longest = max(2, bisect.bisect(range(1, longest), False, key=refuses))
-    model.limits.sizes["length"] = [*(length for length in LENGTHS if length < longest), longest]
     why = "the cap; raise it with --set length=N" if longest == cap else "its context limit"
+    lengths = [*(length for length in LENGTHS if length < longest), longest]
+    model.limits.restrict("length", lengths, by_user(why) if longest == cap else by_fit(why))
     model.notes.append(f"audited up to {longest} tokens, which is {why}")
 
 
 def find_positions(model: Decode, case: DecoderCase) -> None:
     if "positions" not in model.roles:
         model.conventions.pop("positions")
-        model.limits.refuse("positions", because="it takes no positions")
+        model.limits.refuse("positions", because=absent("it takes no positions"))
         return
-    model.conventions.detect("positions", lambda: model.refusal(case) is not None)
-    if reason := model.refusal(case):
+    model.conventions.detect("positions", lambda: refusal(model, case) is not None)
+    if reason := refusal(model, case):
         model.limits.refuse("positions", because=reason)
         del model.roles["positions"]
 
@@ -167,10 +186,10 @@ def find_padding(model: Decode, case: DecoderCase) -> None:
     """The names that transformers and torch use are held to their polarity."""
     name, inputs, conventions = model.roles.get("real"), model.inputs(case), model.conventions
     if name is None:
-        model.limits.refuse("padding", because="it takes no padding mask")
+        model.limits.refuse("padding", because=absent("it takes no padding mask"))
         return
     if "padding_mask" not in conventions.pinned_by and name.endswith("key_padding_mask"):
-        conventions.pin("padding_mask", "block", "torch's signature")
+        conventions.pin("padding_mask", "block", by_api("torch's signature"))
 
     def misfit() -> float:
         if name == "attention_mask" and conventions["padding_mask"] == "block":
@@ -184,7 +203,7 @@ def find_padding(model: Decode, case: DecoderCase) -> None:
         return distance(lambda: model.logits(case, masked)[real], lambda: model.logits(case, plain)[real])
 
     conventions.detect("padding_mask", misfit)
-    if reason := model.refusal(case):
+    if reason := refusal(model, case):
         model.limits.refuse("padding", because=reason)
 
 
@@ -195,7 +214,7 @@ def find_packing(model: Decode, case: DecoderCase) -> None:
     later = inputs.documents > 1
     if "documents" in model.roles:
         conventions.setdefault("packing", "document_ids")
-        offered = model.refusal(case) is None
+        offered = refusal(model, case) is None
     else:
         others = model.rewritten(case, inputs, ~later)
         moved = distance(lambda: model.logits(case, inputs)[later], lambda: model.logits(case, others)[later])
@@ -206,7 +225,9 @@ def find_packing(model: Decode, case: DecoderCase) -> None:
         if offered:
             conventions["packing"] = "position_ids"
     if not offered:
-        model.limits.refuse("packing", because="it takes no document ids, and reads none from its positions")
+        model.limits.refuse(
+            "packing", because=absent("it takes no document ids, and reads none from its positions")
+        )
     elif "positions" not in model.roles:
         alone = inputs[:1, later[0]]
         moved = distance(lambda: model.logits(case, inputs)[:1, later[0]], lambda: model.logits(case, alone))
@@ -227,4 +248,4 @@ def find_cached_mask(model: Decode, case: DecoderCase) -> None:
         takes_whole = misfit() < math.inf  # a mask of one new token would broadcast, so this comes first
     model.conventions.setdefault("cached_mask", "whole" if takes_whole else "new")
     if misfit() == math.inf:
-        model.limits.refuse("cache", "padding", because="it raises on a padding mask beside a cache")
+        model.limits.refuse("cache", "padding", because=by_fit("it raises on a padding mask beside a cache"))

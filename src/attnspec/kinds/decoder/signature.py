@@ -8,30 +8,19 @@ from torch import Tensor, nn
 
 from attnspec.core.autodiff import tensors_in
 from attnspec.core.errors import Misshapen
+from attnspec.infer.declarations import declarations
+from attnspec.infer.vocabulary import names
 
-TOKENS = ("tokens", "input_ids", "idx", "ids", "token_ids")
+TOKENS = names("tokens")
 ROLES = {
-    "targets": "targets target labels y target_ids",
-    "real": "attention_mask key_padding_mask src_key_padding_mask tgt_key_padding_mask padding_mask pad_mask "
-    "attn_mask mask token_mask input_mask keep keep_mask valid valid_mask real is_pad padding",
-    "positions": "position_ids positions pos_ids input_pos pos",
-    "documents": "document_ids doc_ids doc_id documents docs segment_ids segments seq_ids sequence_ids "
-    "sequence_id",
-    "cache": "cache past_key_values past_key_value kv_cache caches kv_caches past past_kv past_kvs kv kvs "
-    "cache_params layer_past past_states state states",
-    "use_cache": "use_cache return_cache use_kv_cache return_kv return_state incremental",
-    "start": "start_pos start offset past_length past_len pos_offset position_offset cache_pos cache_len",
+    "targets": names("targets"),
+    "real": names("token_mask", "padding", "block_padding"),
+    **{role: names(role) for role in ("positions", "documents", "cache", "use_cache", "start")},
 }
-PAD_IDS = "pad_token_id pad_id pad_idx pad_index pad_token padding_idx pad ignore_index"
-CONTEXTS = "max_position_embeddings original_max_position_embeddings n_positions max_seq_len context_length"
 
 
-def declared(module: nn.Module, names: str) -> Iterator[Any]:
-    """The numbers that the model, its parts or their configs hold under these names."""
-    for part in module.modules():
-        for holder in (part, *(vars(part).get(name) for name in ("config", "cfg", "args", "params"))):
-            attributes = holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
-            yield from (attributes[n] for n in names.split() if type(attributes.get(n)) in (int, float))
+def declared(module: nn.Module, *concepts: str) -> Iterator[Any]:
+    return (declaration.value for declaration in declarations(module, names(*concepts)))
 
 
 @dataclass(frozen=True)
@@ -64,8 +53,7 @@ class Result:
 
     def cache(self) -> Any:
         """The last part that is neither the logits nor a loss, unless one is named as a cache."""
-        names = ROLES["cache"].split()
-        for name in names if not isinstance(self.returned, Tensor) else ():
+        for name in ROLES["cache"] if not isinstance(self.returned, Tensor) else ():
             is_mapping = isinstance(self.returned, Mapping)
             found = self.returned.get(name) if is_mapping else getattr(self.returned, name, None)
             if found is not None:

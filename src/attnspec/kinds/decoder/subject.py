@@ -11,13 +11,13 @@ from attnspec.core.compare import Bounded, as_float64, assert_within
 from attnspec.core.options import Options
 from attnspec.core.precision import CONVENTIONS, precision_of
 from attnspec.core.trial import subject_code
-from attnspec.diagnose.faults import randomness
-from attnspec.infer.signatures import REQUIRED, assign_roles, parameters_of
+from attnspec.infer.roles import assign_named_roles, assign_users_roles
+from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.inside.copies import copy_of
 from attnspec.inside.modules import ModuleSubject
 from attnspec.inside.noise import jittered
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
-from attnspec.kinds.decoder.signature import PAD_IDS, ROLES, Result, declared
+from attnspec.kinds.decoder.signature import ROLES, Result, declared
 
 # Given a module and the batch size, readies the module and returns an empty cache.
 Opener = Callable[[nn.Module, int], Any]
@@ -46,15 +46,24 @@ class Decode(ModuleSubject):
         self.parameters = parameters_of(module)
         self.first_parameter = next(iter(self.parameters), "")
         self.parameters.pop(self.first_parameter, None)
-        self.pad_ids = sorted({int(token) for token in declared(module, PAD_IDS)})
-        self.roles = assign_roles(self.parameters, ROLES)
+        self.pad_ids = sorted({int(token) for token in declared(module, "pad_id", "ignore_index")})
+        assign_users_roles(self, self.parameters, ROLES)
+        assign_named_roles(self, self.parameters, ROLES)
         if type(self.parameters.get(self.roles.get("positions", ""))) is int:  # such as pos=0
             self.roles["start"] = self.roles.pop("positions")
         self.alphabet = torch.zeros(1, dtype=torch.long)  # the tokens to draw; 0 is safe until they are found
         self.ignore_index = -100
-        self.open_cache: Opener = lambda module, batch: None
+        self.opening = ""  # how its cache starts, among the ways of `cache.openers`
         self.original: Decode | None = None
         self.jittered: dict[str, list[nn.Module]] = {}
+
+    def form(self) -> object:
+        return self.alphabet, self.ignore_index, self.opening, self.original and self.original.contract()
+
+    def take_form(self, form: Any) -> None:
+        self.alphabet, self.ignore_index, self.opening, contract_of_original = form
+        if self.original:
+            self.original.sign(contract_of_original)
 
     def requires(self, role: str) -> bool:
         return role in self.roles and self.parameters[self.roles[role]] is REQUIRED
@@ -135,10 +144,6 @@ class Decode(ModuleSubject):
 
     def exercise(self, case: DecoderCase) -> None:
         self.call(case, self.inputs(case), self.ready(case))
-
-    def unsteadiness(self, case: DecoderCase) -> str | None:
-        inputs = self.inputs(case)
-        return randomness(lambda seed: self.logits(case.but(seed=seed, training=False), inputs))
 
     def neighbours(self, case: DecoderCase) -> list[nn.Module]:
         if case.dtype not in self.jittered:

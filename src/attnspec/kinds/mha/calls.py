@@ -9,26 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from attnspec.core.errors import AuditError
-from attnspec.infer.signatures import REQUIRED, assign_roles, parameters_of
-from attnspec.kinds.attention.signature import OPTIONS, TENSORS
+from attnspec.core.subject import Subject
+from attnspec.infer.roles import assign_named_roles, assign_users_roles
+from attnspec.infer.signatures import REQUIRED, parameters_of
+from attnspec.infer.vocabulary import names
 from attnspec.kinds.mha.cases import Scene
 from attnspec.kinds.mha.oracle import Rotary
 
 ROLES = {
-    "mask": f"{OPTIONS['mask']} src_mask tgt_mask self_attn_mask additive_mask attn_bias",
-    "padding": f"{OPTIONS['padding']} src_key_padding_mask tgt_key_padding_mask",
-    "lengths": OPTIONS["key_lengths"],
-    "causal": "causal is_causal tgt_is_causal use_causal_mask",
-    "weights": OPTIONS["weights"],
-    "cos": "cos freqs_cos rope_cos",
-    "sin": "sin freqs_sin rope_sin",
-    "table": "freqs_cis position_embeddings freqs rope rotary_emb rotary_pos_emb cos_sin rope_cache",
-    "positions": "positions position_ids pos input_pos token_positions",
-    "start": "start_pos offset",
-    "context": "context ctx memory mem kv x_kv kv_input encoder_hidden_states key_value_states "
-    "encoder_output encoder_out enc_out enc_output source xa y",
-    "keys": f"{TENSORS['k']} k_in key_input x_k",
-    "values": f"{TENSORS['v']} v_in value_input x_v",
+    "x": names("q"),
+    "mask": names("mask", "block_mask"),
+    "padding": names("padding", "block_padding"),
+    "lengths": names("key_lengths"),
+    "table": names("rotary_table"),
+    **{role: names(role) for role in ("causal", "weights", "cos", "sin", "positions", "start", "context")},
+    "keys": names("k", "key_input"),
+    "values": names("v", "value_input"),
 }
 TABLES = ("complex", "full", "half", "batched", "angles")  # how a rotary table may be handed over
 TABLE_BASE = 10_000.0
@@ -47,11 +43,12 @@ class Caller:
     causal_is_hint: bool = False  # the flag only describes a mask that must come with it
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Caller":
-        defaults = parameters_of(module) or {"x": REQUIRED}
-        first = next(iter(defaults))
-        x = assign_roles(defaults, {"x": TENSORS["q"]}).get("x", first)
-        roles = {"x": x} | assign_roles({n: d for n, d in defaults.items() if n != x}, ROLES)
+    def of(cls, module: nn.Module, subject: Subject) -> "Caller":
+        defaults, roles = parameters_of(module) or {"x": REQUIRED}, subject.roles
+        assign_users_roles(subject, defaults, ROLES)
+        assign_named_roles(subject, defaults, {"x": ROLES["x"]})
+        roles.setdefault("x", next(iter(defaults)))
+        assign_named_roles(subject, defaults, ROLES)
         unnamed = [n for n, d in defaults.items() if d is REQUIRED and n not in roles.values()]
         unnamed = [name for name in unnamed if "mask" not in name and "cache" not in name]
         sources = [roles[role] for role in ("keys", "values") if role in roles]

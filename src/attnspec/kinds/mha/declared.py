@@ -5,34 +5,24 @@ from typing import Any
 
 from torch import nn
 
+from attnspec.infer import declarations as reader
+from attnspec.infer.vocabulary import names
 from attnspec.inside.weights import weights_of
-from attnspec.kinds.attention.signature import OPTIONS
 
 NAMES = {
-    "heads": f"{OPTIONS['heads']} num_attention_heads num_head head_count num_q_heads n_q_heads h",
-    "scale": f"{OPTIONS['scale']} temperature scale_attn",
-    "softcap": OPTIONS["softcap"],
-    "window": f"{OPTIONS['window']} attention_window window_len win",
-    "causal": "causal is_causal",
-    "rotary_base": "rope_theta rope_base rotary_base rotary_emb_base theta base",
-    "rotary_width": "rotary_dim rotary_ndims rope_dim rot_dim",
-    "eps": "eps variance_epsilon",
+    "heads": names("heads", "held_heads"),
+    "scale": names("scale", "held_scale"),
+    **{what: names(what) for what in ("softcap", "window", "causal", "rotary_base", "rotary_width", "eps")},
 }
+TYPES = {"causal": (bool,), "heads": (int,), "window": (int,), "rotary_width": (int,)}
 
 
 def declarations(module: nn.Module, what: str) -> Iterator[Any]:
     """Positive numbers, or the state of a switch; the outermost first."""
-    holders: list[Any] = [vars(part) for part in module.modules()]
-    if what == "rotary_base":
-        config = getattr(module, "config", None)
-        holders += [getattr(config, "__dict__", {}), getattr(config, "rope_parameters", None) or {}]
-    types = {"causal": (bool,), "heads": (int,), "window": (int,), "rotary_width": (int,)}
-    for holder in holders:
-        for name in NAMES[what].split():
-            if type(value := holder.get(name)) in types.get(what, (int, float)) and (
-                value > 0 or value is False
-            ):
-                yield value
+    found = reader.declarations(
+        module, NAMES[what], TYPES.get(what, reader.NUMBERS), configs=what == "rotary_base"
+    )
+    return (one.value for one in found if one.value > 0 or one.value is False)
 
 
 def declared(module: nn.Module, what: str) -> Any:

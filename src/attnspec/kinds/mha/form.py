@@ -6,7 +6,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from attnspec.core.errors import AuditError, Misshapen, Rejected
+from attnspec.core.errors import Misshapen, Rejected
+from attnspec.core.reasons import Reason, absent, by_declaration, by_fit
+from attnspec.infer.attempt import attempt, takes_no_call
 from attnspec.kinds.mha.calls import TABLES
 from attnspec.kinds.mha.cases import MhaCase, Scene
 from attnspec.kinds.mha.declared import declared
@@ -26,12 +28,9 @@ MAYBE_ACROSS_THE_BATCH = (
 SLOW = Path(grad=True)  # fast paths check their arguments less
 
 
-def refusal(subject: MultiHead, case: MhaCase) -> str | None:
-    try:
-        subject.exercise(case)
-    except (Rejected, Misshapen) as reason:
-        return str(reason)
-    return None
+def refusal(subject: MultiHead, case: MhaCase) -> Reason | None:
+    outcome = attempt(lambda: subject.exercise(case), case)
+    return absent(str(outcome.violation)) if isinstance(outcome.violation, Misshapen) else outcome.refusal
 
 
 def find_widths(subject: MultiHead, anchor: MhaCase) -> MhaCase:
@@ -53,9 +52,10 @@ def find_widths(subject: MultiHead, anchor: MhaCase) -> MhaCase:
             [(width,) * len(caller.sources), *product(sizes, repeat=len(caller.sources))]
         ):
             caller.widths = (width, *others)
-            alone, beside = refusal(subject, case), "it takes no second sequence"
+            alone = refusal(subject, case)
+            beside: Reason | None = absent("it takes no second sequence")
             if caller.sources:
-                beside = refusal(subject, case.but(context=length)) or ""
+                beside = refusal(subject, case.but(context=length))
             if not alone and beside:
                 subject.limits.refuse("context", because=beside)
             if alone and not beside:
@@ -64,9 +64,8 @@ def find_widths(subject: MultiHead, anchor: MhaCase) -> MhaCase:
             if not (alone and beside):
                 return case.but(context=length if alone else None)  # until the layout is known
             reasons.append(alone)
-    raise AuditError(
-        f"Called on tokens of width {widths[0]}, the module {reasons[0]}. "
-        "Give its width with --set width=N, or wrap it as docs/modules.md describes."
+    raise takes_no_call(
+        subject, reasons, "Give its width with --set width=N, or wrap it as docs/modules.md describes."
     )
 
 
@@ -92,7 +91,7 @@ def find_layout(subject: MultiHead, case: MhaCase) -> None:
     """Tokens mix along the sequence. A module that mixes both axes is taken as batch first."""
     conventions = subject.conventions
     if conventions["layout"] == "unbatched":
-        subject.limits.sizes["batch"] = [1]
+        subject.limits.restrict("batch", [1], by_fit("it takes no batch"))
     elif "layout" not in conventions.pinned_by:
         with contextlib.suppress(Rejected, Misshapen):
             first = torch.arange(case.batch * case.length).view(case.batch, -1) == 0
@@ -110,7 +109,7 @@ def find_context(subject: MultiHead, case: MhaCase) -> MhaCase:
     if subject.caller.like_transformers and limits.allow("context", "self"):
         crossing, everywhere = case.but(context=7), torch.tensor(True)
         if not moved(subject, crossing, subject.scene(crossing), everywhere, of_sources=True).any():
-            limits.refuse("context", because="it was not configured for cross-attention")
+            limits.refuse("context", because=absent("it was not configured for cross-attention"))
     if not limits.allow("context"):
         return case
     case = case.but(context=None)
@@ -119,7 +118,7 @@ def find_context(subject: MultiHead, case: MhaCase) -> MhaCase:
         conventions["context"] = "memory" if mixes else "keys"
     if conventions["context"] == "keys":
         if limits.allow("self"):
-            limits.refuse("context", "causal", because="two sequences have no agreed causal corner")
+            limits.refuse("context", "causal", because=absent("two sequences have no agreed causal corner"))
     elif subject.caller.needs_sources:
         limits.always["context"] = 7
     return subject.adapt(case)
@@ -132,7 +131,7 @@ def find_rule(subject: MultiHead, case: MhaCase) -> None:
         conventions["causality"] = "never"
     elif "causality" not in conventions.pinned_by:
         if declared(subject.module, "causal") and not caller.like_transformers:
-            conventions.pin("causality", "always", "its own attribute")
+            conventions.pin("causality", "always", by_declaration("its own attribute"))
         elif "causal" in caller.roles and caller.defaults[caller.roles["causal"]] is not None:
             conventions["causality"] = "optional"
         else:
@@ -145,9 +144,9 @@ def find_rule(subject: MultiHead, case: MhaCase) -> None:
             )
     if conventions["causality"] == "always":
         limits.always["causal"] = True
-        limits.refuse("non_causal", because="it is always causal")
+        limits.refuse("non_causal", because=by_fit("it is always causal"))
     if conventions["causality"] == "never":
-        limits.refuse("causal", because="it has no causal flag")
+        limits.refuse("causal", because=absent("it has no causal flag"))
     if not subject.window_size:
         return
     case = subject.adapt(case.but(length=min(subject.window_size + 3, 260)))
@@ -181,7 +180,7 @@ def find_masks(subject: MultiHead, case: MhaCase) -> None:
                         taken.setdefault(encoding, []).append(axes)
         caller.shapes.pop(feature, None)
         if not taken:
-            limits.refuse(feature, because=f"it takes no such {name}")
+            limits.refuse(feature, because=absent(f"it takes no such {name}"))
             continue
         leaks = {}
         for encoding, shapes in taken.items():
@@ -192,11 +191,11 @@ def find_masks(subject: MultiHead, case: MhaCase) -> None:
         conventions[name] = min(leaks, key=lambda encoding: (leaks[encoding], encoding != usual))
         caller.shapes[feature] = taken[conventions[name]][: 1 if role == "padding" else None]
     if caller.padding_role == "mask" and "sample_mask" not in caller.shapes:
-        limits.refuse("padding", "mask", because="one argument takes both")
+        limits.refuse("padding", "mask", because=absent("one argument takes both"))
     if "mask" not in caller.shapes or not adds_floats(subject, cases[0]):
-        limits.refuse("bias", because="it adds no float mask to the scores")
+        limits.refuse("bias", because=absent("it adds no float mask to the scores"))
     if caller.padding_role == "mask":
-        limits.refuse("bias", "padding", because="one argument takes both")
+        limits.refuse("bias", "padding", because=absent("one argument takes both"))
 
 
 def leak(subject: MultiHead, case: MhaCase) -> float:

@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from attnspec.core.choices import Conventions
 from attnspec.core.compare import Bounded
 from attnspec.core.precision import Precision, precision_of
-from attnspec.core.subject import Conventions
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.inputs import Inputs, Window
 from attnspec.kinds.attention.subject import CHOICES

@@ -1,12 +1,12 @@
 """Binds a module: its call form first, then its weights or those of the attention inside it."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from attnspec.core.errors import AuditError, Misshapen, Rejected, Undecided
 from attnspec.core.options import Options
+from attnspec.core.reasons import Reason, by_api, by_declaration, by_fit
 from attnspec.core.trial import trial
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.inside.weights import awaits_a_call
@@ -34,21 +34,22 @@ def resembles(thing: Any) -> bool:
     return matrices_in(thing) >= (1 if required < 3 else 2)
 
 
-def bind(thing: Any, options: Options) -> MultiHead:
-    if awaits_a_call(thing):
-        thing = built(thing, options)
-    subject = bound(thing, options)
+def unprobed(thing: Any, options: Options) -> MultiHead:
+    return MultiHead(built(thing, options) if awaits_a_call(thing) else thing, options)
+
+
+def probed(thing: Any, options: Options) -> MultiHead:
+    subject = bound(unprobed(thing, options))
     where = ""
     if subject.formula is None:
         where, subject.formula = attention_inside(subject)
     if (formula := subject.formula) and hides_its_rule(subject, formula.subject):
-        subject = bound(thing, options, causality=("always", "the attention inside it"))
+        subject = bound(unprobed(thing, options), causality=("always", by_fit("the attention inside it")))
         subject.formula = formula
     if subject.formula:
         subject.notes.insert(0, where + described(subject.formula))
     caller = subject.caller
-    if unused := [n for n in caller.defaults if n not in (*caller.roles.values(), *caller.sources)]:
-        subject.notes.append(f"never varied: {', '.join(unused)}")
+    subject.unexercised = [n for n in caller.defaults if n not in (*caller.roles.values(), *caller.sources)]
     return subject
 
 
@@ -60,8 +61,7 @@ def hides_its_rule(block: MultiHead, attention: MultiHead) -> bool:
     )
 
 
-def bound(thing: Any, options: Options, **pins: tuple[str, str]) -> MultiHead:
-    subject = MultiHead(thing, options)
+def bound(subject: MultiHead, **pins: tuple[str, Reason]) -> MultiHead:
     pin_conventions(subject, pins)
     # 16 bits are too coarse to tell architectures apart.
     anchor = MhaCase(dtype="float64" if subject.own_dtype == "float64" else "float32")
@@ -76,6 +76,7 @@ def bound(thing: Any, options: Options, **pins: tuple[str, str]) -> MultiHead:
             subject.learn_lengths(anchor.but(dtype=subject.dtypes[0]))
             form.find_rule(subject, anchor)
             anchor = subject.adapt(anchor)
+            subject.plain = frozenset(anchor.features())
             form.find_masks(subject, anchor)
             form.find_hint(subject, anchor)
             subject.idle = idle_matrices(subject, anchor)
@@ -90,14 +91,17 @@ def bound(thing: Any, options: Options, **pins: tuple[str, str]) -> MultiHead:
     return subject
 
 
-def pin_conventions(subject: MultiHead, pins: dict[str, tuple[str, str]]) -> None:
+def pin_conventions(subject: MultiHead, pins: dict[str, tuple[str, Reason]]) -> None:
     caller, conventions = subject.caller, subject.conventions
     if isinstance(batch_first := getattr(subject.module, "batch_first", None), bool):
-        pins["layout"] = ("batch_first" if batch_first else "sequence_first", "its own attribute")
+        pins["layout"] = (
+            "batch_first" if batch_first else "sequence_first",
+            by_declaration("its own attribute"),
+        )
     if {"key_padding_mask", "need_weights", "attn_mask"} <= caller.defaults.keys():
-        pins |= dict.fromkeys(("mask", "padding"), ("block", "nn.MultiheadAttention's signature"))
+        pins |= dict.fromkeys(("mask", "padding"), ("block", by_api("nn.MultiheadAttention's signature")))
     if caller.like_transformers:
-        pins["grouping"] = ("blocks", "transformers' signature")
+        pins["grouping"] = ("blocks", by_api("transformers' signature"))
     for name, (value, source) in pins.items():
         if name not in conventions.pinned_by:
             conventions.pin(name, value, source)
@@ -120,14 +124,13 @@ def idle_matrices(subject: MultiHead, anchor: MhaCase) -> list[str]:
 
 def attention_inside(block: MultiHead) -> tuple[str, Formula | None]:
     """The first part of a block that has a known architecture."""
-    kept = {name: value for name, value in block.options.settings.items() if name in block.declarable}
     parts = [(name, part) for name, part in block.module.named_modules() if name and matrices_in(part) > 1]
     callable_parts = [
         (name, part) for name, part in parts if not isinstance(part, nn.ModuleList | nn.ModuleDict)
     ]
-    for name, part in callable_parts[:MOST_PARTS]:
+    for name, _ in callable_parts[:MOST_PARTS]:
         try:
-            formula = bound(part, replace(block.options, settings=kept)).formula
+            formula = bound(block.part(name)).formula
         except AuditError:
             continue
         if formula:

@@ -1,7 +1,7 @@
 """A module as the laws see it: a scene in, tokens out, on whichever execution path."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -16,7 +16,6 @@ from attnspec.core.precision import CONVENTIONS
 from attnspec.core.subject import C
 from attnspec.core.torch_private import tree_map_only
 from attnspec.core.trial import subject_code
-from attnspec.diagnose.faults import randomness
 from attnspec.inside.copies import copy_of
 from attnspec.inside.modules import ModuleSubject
 from attnspec.inside.weights import weights_of
@@ -66,12 +65,13 @@ class MultiHead(ModuleSubject):
         super().__init__(module, options)
         if not (matrices_of(self.module) or lazy_widths(self.module)):
             raise AuditError("The module holds no projection. Audit it with --as attention.")
-        self.caller = Caller.of(self.module)
+        self.caller = Caller.of(self.module, self)
         self.fill_unset()
         self.values = enlivened(self.module, MhaCase(seed=options.seed))  # of all its parameters
         self.loaded: dict[str, Tensor] = {}  # the values that each copy holds
         self.trainees: dict[str, nn.Module] = {}
         self.formula: Formula | None = None  # of the module, or else of the attention inside it
+        self.path = ""  # in the block of which it is a part
         self.unexplained = ""  # why there is none
         self.idle: list[str] = []  # matrices that never affect the output
         self.layers = layers_in(self.module)
@@ -79,6 +79,21 @@ class MultiHead(ModuleSubject):
         windows, attentions = (len(list(declarations(self.module, name))) for name in ("window", "heads"))
         in_each = windows >= min(attentions, self.layers)
         self.window_size = self.declared("window") if in_each else self.declared_size("window")
+
+    def part(self, path: str) -> "MultiHead":
+        """One of its parts as a subject. The block's conventions say nothing about how that is called."""
+        kept = {name: value for name, value in self.options.settings.items() if name in self.declarable}
+        part = MultiHead(self.module.get_submodule(path), replace(self.options, settings=kept, require=()))
+        part.path = path
+        return part
+
+    def form(self) -> object:
+        from attnspec.kinds.mha.transport import form_of
+
+        return form_of(self)
+
+    def take_form(self, form: Any) -> None:
+        form.give_to(self)
 
     def declared(self, name: str) -> Any:
         if name in ("heads", "window"):
@@ -148,7 +163,7 @@ class MultiHead(ModuleSubject):
         rows = self.visible(scene).any(-1)
         return (rows if scene.padding is None or self.crosses(scene) else rows & scene.padding)[..., None]
 
-    def spelt(self, scene: Scene) -> Scene:
+    def folded(self, scene: Scene) -> Scene:
         """The same scene, with whatever the module takes only through its mask folded into that."""
         always = self.conventions["causality"] == "always"
         shares = self.caller.padding_role == "mask" and "sample_mask" in self.caller.shapes
@@ -184,7 +199,7 @@ class MultiHead(ModuleSubject):
         module = self.holding(case.dtype, self.values if values is None else values, path.training)
         layout, caller = self.conventions["layout"], self.caller
         with torch.set_grad_enabled(path.grad), sdpa_kernel(list(path.backends)):
-            own = self.spelt(scene).map(lambda tokens: tokens.to(self.options.device, copy=True))
+            own = self.folded(scene).map(lambda tokens: tokens.to(self.options.device, copy=True))
             arguments = caller.arguments(own, self.conventions, case.seed)
             arguments = tree_map_only(Tensor, lambda tensor: tensor.to(self.options.device), arguments)
             if path.other_weights:
@@ -224,13 +239,6 @@ class MultiHead(ModuleSubject):
     def rounding(self, case: MhaCase, scene: Scene, output: Tensor) -> Bounded:
         """The part of the noise that needs no second run, which a random module would inflate."""
         return self.within_noise(lambda _: {"output": output}, case, scene, self.real(scene))["output"]
-
-    def unsteadiness(self, case: MhaCase) -> str | None:
-        def output(seed: int) -> Tensor:
-            torch.manual_seed(seed)
-            return self(case, self.scene(case))
-
-        return randomness(output)
 
     def exercise(self, case: MhaCase) -> None:
         self(case, self.scene(case), path=Path(grad=True))

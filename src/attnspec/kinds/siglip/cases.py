@@ -74,19 +74,6 @@ class SiglipCase(Case):
     def shared_shapes(self) -> list[dict[str, Any]]:
         return [{"dtype": dtype, "n": n, "width": width} for dtype, n, width in SHARED_SHAPES]
 
-    def roomy(self) -> dict[str, Any]:
-        return {"n": max(self.n, 8), "width": max(self.width, 3)}
-
-    def substitutes(self, name: str) -> list[tuple[str, Any]]:
-        """A wider dtype runs out of range too, at larger logits."""
-        return [("t", max(DEFAULTS["t"]))] if name == "dtype" else []
-
-    def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
-        options = {"grad": "gradients required", "chunk": "a chunk size"}
-        if name in options:
-            return options[name] if every else None
-        return super().describe(name, failing, every)
-
     def towers(self) -> tuple[Tensor, Tensor]:
         """The rows of x and of y, in float64."""
         x, y = self.directions()

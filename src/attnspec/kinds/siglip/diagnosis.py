@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ from attnspec.core.compare import Bounded, as_float64
 from attnspec.core.errors import Discard, Misshapen, Rejected
 from attnspec.core.trial import trial
 from attnspec.diagnose.boundary import Boundary
-from attnspec.diagnose.faults import FEWEST_WITNESSES, fails, reproduces
-from attnspec.kinds.siglip.cases import Batch, SiglipCase
+from attnspec.diagnose.diagnoser import Diagnoser
+from attnspec.diagnose.faults import FEWEST_WITNESSES, reproduces
+from attnspec.infer.attempt import fails
+from attnspec.kinds.siglip.cases import DEFAULTS, Batch, SiglipCase
 from attnspec.kinds.siglip.oracle import Exact, softplus
-
-if TYPE_CHECKING:
-    from attnspec.kinds.siglip.subject import Loss
+from attnspec.kinds.siglip.subject import Loss
 
 
 def unit(rows: Tensor, least: float = 0) -> Tensor:
@@ -96,7 +96,7 @@ class Witness:
         return all(reproduces(other[name], *self.wrong[name]) for name in names)
 
 
-def explain(loss: "Loss", case: SiglipCase, boundary: Boundary) -> str | None:
+def explain(loss: Loss, case: SiglipCase, boundary: Boundary) -> str | None:
     witnesses = [found for fresh in fresh_cases(loss, case, boundary) if (found := witness(loss, fresh))]
     if len(witnesses) < FEWEST_WITNESSES:
         return None
@@ -120,7 +120,7 @@ def explain(loss: "Loss", case: SiglipCase, boundary: Boundary) -> str | None:
     return f"The forward pass is right. {next(multiples, None) or next(fitting, otherwise)}"
 
 
-def why_infinite(loss: "Loss", case: SiglipCase, witnesses: list[Witness]) -> str:
+def why_infinite(loss: Loss, case: SiglipCase, witnesses: list[Witness]) -> str:
     """log(sigmoid(z)) and log(1 + exp(-z)) are lost at the same z, so the words name both."""
 
     def out_of_range(batch: Batch) -> bool:
@@ -133,7 +133,7 @@ def why_infinite(loss: "Loss", case: SiglipCase, witnesses: list[Witness]) -> st
     return "The loss is infinite, though the answer fits its dtype."
 
 
-def fresh_cases(loss: "Loss", case: SiglipCase, boundary: Boundary) -> Iterator[SiglipCase]:
+def fresh_cases(loss: Loss, case: SiglipCase, boundary: Boundary) -> Iterator[SiglipCase]:
     """Larger and livelier than the counterexample, on which many explanations would agree."""
     for step in range(1, 5):
         fresh = case.but(seed=case.seed + step, grad=case.grad and "all", upstream=1.0)
@@ -148,7 +148,7 @@ def fresh_cases(loss: "Loss", case: SiglipCase, boundary: Boundary) -> Iterator[
         yield fresh
 
 
-def witness(loss: "Loss", case: SiglipCase) -> Witness | None:
+def witness(loss: Loss, case: SiglipCase) -> Witness | None:
     try:
         with trial(case):
             results = loss.compared(case)
@@ -156,3 +156,21 @@ def witness(loss: "Loss", case: SiglipCase) -> Witness | None:
         return None
     wrong = {name: (actual, right) for name, (actual, right) in results.items() if not right.admits(actual)}
     return Witness(loss.batch(case), wrong) if wrong else None
+
+
+class LossDiagnoser(Diagnoser[Loss, SiglipCase]):
+    def explain(self, case: SiglipCase, boundary: Boundary) -> str | None:
+        return explain(self.subject, case, boundary)
+
+    def ample_sizes(self, case: SiglipCase) -> dict[str, Any]:
+        return {"n": max(case.n, 8), "width": max(case.width, 3)}
+
+    def substitutes(self, name: str) -> list[tuple[str, Any]]:
+        """A wider dtype runs out of range too, at larger logits."""
+        return [("t", max(DEFAULTS["t"]))] if name == "dtype" else []
+
+    def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
+        options = {"grad": "gradients required", "chunk": "a chunk size"}
+        if name in options:
+            return options[name] if every else None
+        return super().describe(name, failing, every)

@@ -10,7 +10,9 @@ import torch
 from attnspec.core.backward import graph_of
 from attnspec.core.errors import AuditError, Discard, Rejected, Violation
 from attnspec.core.options import DTYPES, Options
+from attnspec.core.reasons import absent, by_fit
 from attnspec.core.trial import trial
+from attnspec.infer.attempt import learn_refusals, refusal, restrict_sizes, takes_no_call
 from attnspec.inside.modules import evaluating_copy
 from attnspec.inside.weights import awaits_a_call, is_unset
 from attnspec.kinds.siglip import signature
@@ -31,16 +33,21 @@ def resembles(thing: Any) -> bool:
     return has_towers(thing) or (not awaits_a_call(thing) and signature.resembles(thing))
 
 
-def bind(function: Any, options: Options) -> Loss:
-    original = evaluating_copy(WithoutTowers(function) if has_towers(function) else function, options.device)
-    original = seated(original, rank=0, size=1)
-    loss = RankedLoss(original, options)
+def unprobed(function: Any, options: Options) -> Loss:
+    copied = evaluating_copy(WithoutTowers(function) if has_towers(function) else function, options.device)
+    return RankedLoss(seated(copied, rank=0, size=1), options)
+
+
+def probed(function: Any, options: Options) -> Loss:
+    loss = unprobed(function, options)
+    original = loss.function
     loss.allow_for_tf32()
     candidates = [slots for slots in placements(original) if not takes_a_seat(slots.values())]
     anchor, candidates = find_anchor(loss, original, candidates)
     detect_reading(loss, original, candidates, anchor)
     learn_start(loss, original)
     learn_limits(loss, anchor)
+    loss.plain = frozenset(anchor.features())
     if loss.limits.allow("float64"):
         # Long rows make the allowance for a guarded length negligible.
         fine = [anchor.but(dtype="float64", lengths="long", seed=seed, t=3.0 + seed / 7) for seed in range(4)]
@@ -69,16 +76,14 @@ def find_anchor(
         anchor, taken = ANCHOR.but(dtype=dtype, n=n), []
         for slots in candidates:
             suppose(loss, original, slots)
-            if reason := loss.refusal(anchor.but(lengths="unit")):
+            if reason := refusal(loss, anchor.but(lengths="unit")):
                 reasons.append(reason)
             else:
                 taken.append(slots)
         if taken:
             return anchor, taken
-    raise AuditError(
-        f"The loss takes no batch that was tried: it {next(iter(reasons), 'has no dtype left')}. "
-        "It must accept two tensors of shape (n, D); wrap it in a function (x, y, temperature, bias)."
-    )
+    advice = "It must accept two tensors of shape (n, D); wrap it in a function (x, y, temperature, bias)."
+    raise takes_no_call(loss, reasons, advice)
 
 
 def detect_reading(loss: Loss, original: Any, candidates: list[dict[str, Slot]], anchor: SiglipCase) -> None:
@@ -139,11 +144,13 @@ def misfit(loss: Loss, case: SiglipCase) -> float:
 
 def learn_start(loss: Loss, original: Any) -> None:
     if not all(slot.owned for slot in loss.slots.values()):
-        loss.limits.refuse("own_scalars", because="its caller owns the temperature or the bias")
+        loss.limits.refuse("own_scalars", because=absent("its caller owns the temperature or the bias"))
         return
     held = {role: getattr(*slot.holder(original)) for role, slot in loss.slots.items()}
     if any(isinstance(value, torch.Tensor) and is_unset(value) for value in held.values()):
-        loss.limits.refuse("own_scalars", because="it holds a temperature or a bias that looks uninitialised")
+        loss.limits.refuse(
+            "own_scalars", because=by_fit("it holds a temperature or a bias that looks uninitialised")
+        )
         return
     with torch.no_grad():
         loss.start = {role: float(value) for role, value in held.items()}
@@ -164,18 +171,19 @@ def learn_limits(loss: Loss, anchor: SiglipCase) -> None:
         loss.limits.most_work = PAIR_BY_PAIR_WORK
         loss.notes.append("It works pair by pair, so only small batches were tried.")
     if loss.chunk_slot is None:
-        loss.limits.refuse("chunk_size", because="it has no such option")
+        loss.limits.refuse("chunk_size", because=absent("it has no such option"))
     for name, ladder in {"n": SIZES, "width": WIDTHS}.items():
         sizes = [size for size in ladder if anchor.but(**{name: size}).work() <= loss.limits.most_work]
-        taken = {size for size in sizes if loss.refusal(anchor.but(**{name: size})) is None}
-        if len(taken) < len(sizes):
-            loss.limits.sizes[name] = sorted({getattr(anchor, name), *taken})
+        outcomes = {size: refusal(loss, anchor.but(**{name: size})) for size in sizes}
+        restrict_sizes(loss, name, outcomes | {getattr(anchor, name): None})
     if loss.conventions["normalisation"] == "caller":
-        loss.limits.refuse("normalises", because="it leaves that to its caller")
+        loss.limits.refuse("normalises", because=absent("it leaves that to its caller"))
     for name in SCALARS:
         if not loss.slots[name].learnable:
-            loss.limits.refuse(f"{name}_backward", because=f"`{loss.slots[name].name}` is not learnable")
+            loss.limits.refuse(
+                f"{name}_backward", because=absent(f"`{loss.slots[name].name}` is not learnable")
+            )
     probes: dict[str, dict[str, Any]] = {dtype: {"dtype": dtype} for dtype in DTYPES}
     probes |= {"backward": {"grad": "all"}, "float32_scalars": {"float32_scalars": True}}
     for together in (1, 2):
-        loss.learn_refusals(anchor, probes, together)
+        learn_refusals(loss, anchor, probes, together)

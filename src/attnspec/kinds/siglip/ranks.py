@@ -14,6 +14,7 @@ from attnspec.core.cases import Features, Space
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Rejected, assume
 from attnspec.core.options import Options
+from attnspec.core.reasons import absent
 from attnspec.core.trial import subject_code
 from attnspec.kinds.siglip.cases import SCALARS, Batch, SiglipCase, siglip_cases
 from attnspec.kinds.siglip.ranks_group import Deadlock, Group, alone
@@ -56,7 +57,7 @@ class RankedLoss(Loss):
         self.hung: dict[object, SiglipCase] = {}
         self.world_size = self.declared_size("world_size") or 0
         if not self.world_size:
-            self.limits.refuse("ranks", because="ask for them with --set world_size=N")
+            self.limits.refuse("ranks", because=absent("ask for them with --set world_size=N"))
         elif self.world_size > MOST_RANKS:
             raise AuditError(f"world_size must be at most {MOST_RANKS}: each rank is a process. Try 3.")
         elif torch.device(options.device).type != "cpu":
@@ -85,6 +86,13 @@ class RankedLoss(Loss):
 
         result, self.needs_group = in_a_group(call), True
         return Repeated(result.returned, result.position, lambda up: in_a_group(lambda: call().gradients(up)))
+
+    def form(self) -> object:
+        return super().form(), self.needs_group
+
+    def take_form(self, form: Any) -> None:
+        super().take_form(form[0])
+        self.needs_group = form[1]
 
     def joined(self, case: SiglipCase) -> Batch:
         return self.batch(case.but(n=case.n * self.world_size))

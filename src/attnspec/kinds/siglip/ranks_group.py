@@ -13,6 +13,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
@@ -93,7 +94,11 @@ class Group:
                     pipe.send_bytes(pickle.dumps(answer))  # `send` would move tensors to shared memory
                     try:
                         answer = serve(rank, pickle.loads(pipe.recv_bytes()))
-                    except (Rejected, Violation) as error:
+                    except Rejected as error:
+                        answer = type(error)(
+                            replace(error.reason, text=f"{error.reason.text}, on rank {rank}")
+                        )
+                    except Violation as error:
                         answer = type(error)(f"on rank {rank} {error}")
         except Exception:
             traceback.print_exc()

@@ -8,14 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnspec.core.errors import AuditError
-from attnspec.infer.signatures import REQUIRED, assign_roles, parameters_of, signature_of
+from attnspec.infer.roles import roles_by_name
+from attnspec.infer.signatures import REQUIRED, parameters_of, signature_of
+from attnspec.infer.vocabulary import names
 from attnspec.kinds.siglip.towers import has_towers
 
-VOCABULARY = {
-    "temperature": "temperature temp tau t t_prime tprime log_t logt log_temp log_temperature log_tau "
-    "logit_scale log_logit_scale log_scale scale",
-    "bias": "bias b logit_bias",
-}
+VOCABULARY = {"temperature": names("temperature"), "bias": names("logit_bias")}
 TOWER = re.compile(r"(z_?)?(img|image|txt|text|vision)", re.IGNORECASE)
 CHUNK = re.compile(r"(chunk|block|tile)(_?size)?|((num|n)_)?chunks", re.IGNORECASE)
 QUERY = re.compile(r"(x?q|quer(y|ies))(_|$)", re.IGNORECASE)
@@ -44,7 +42,7 @@ def resembles(thing: Any) -> bool:
     layered = isinstance(thing, nn.Module) and any(weight.numel() > 1 for weight in thing.parameters())
     if len(towers) < 2 or layered or QUERY.match(towers[0]):
         return False
-    named = assign_roles(rest, VOCABULARY).values()
+    named = roles_by_name(rest, VOCABULARY).values()
     if all(TOWER.match(name) for name in towers):
         return True
     if any(default is REQUIRED and name not in named for name, default in rest.items()):
@@ -95,7 +93,7 @@ def argument_slot(function: Any, name: str) -> Slot:
 def placements(function: Any) -> list[dict[str, Slot]]:
     """Every way to hand over the two scalars that the signature leaves open."""
     rest = after_towers(function)
-    named = {role: argument_slot(function, name) for role, name in assign_roles(rest, VOCABULARY).items()}
+    named = {role: argument_slot(function, name) for role, name in roles_by_name(rest, VOCABULARY).items()}
     unnamed = [name for name in rest if name not in {slot.name for slot in named.values()}]
     free = [*owned_slots(function), *(argument_slot(function, name) for name in unnamed)]
     required = {name for name in unnamed if rest[name] is REQUIRED}

@@ -14,15 +14,14 @@ from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Misshapen, Rejected, assume
 from attnspec.core.options import FRAMEWORKS, PACES, Options
+from attnspec.core.reasons import absent
 from attnspec.core.subject import Subject
 from attnspec.core.trial import subject_code
-from attnspec.diagnose.boundary import Boundary
 from attnspec.frameworks.detect import Bridge
 from attnspec.infer.signatures import REQUIRED, parameters_of, signature_of
 from attnspec.inside.copies import drop_history
 from attnspec.kinds.siglip.bounds import Expected
 from attnspec.kinds.siglip.cases import SCALARS, Batch, SiglipCase
-from attnspec.kinds.siglip.diagnosis import explain
 from attnspec.kinds.siglip.oracle import Tower
 from attnspec.kinds.siglip.signature import Slot, chunk_slot
 
@@ -166,14 +165,17 @@ class Loss(Subject):
         for name, (actual, expected) in self.compared(case).items():
             assert_within(actual, expected, name)
 
-    def explain(self, case: SiglipCase, boundary: Boundary) -> str | None:
-        return explain(self, case, boundary)
+    def form(self) -> object:
+        return self.slots, self.start, self.position, self.bridge.framework
+
+    def take_form(self, form: Any) -> None:
+        self.slots, self.start, self.position, self.bridge.framework = form
 
     def exercise(self, case: SiglipCase) -> None:
         result = self(self.batch(case), self.wrt(case), case.chunk)
         if case.grad:
             if not result.raw.requires_grad:
-                raise Rejected("its loss is not differentiable")
+                raise Rejected(absent("its loss is not differentiable"))
             result.gradients(case.upstream)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
-from attnspec.attention import traces as attention_traces
 from attnspec.core.options import DTYPES
+from attnspec.kinds.attention import traces as attention_traces
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.vectors.catalogue.recipe import BOTH_SIZES, SINGLE, USUAL, WIDE, Recipe, seed_of
 

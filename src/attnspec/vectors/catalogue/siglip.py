@@ -5,8 +5,8 @@ from itertools import product
 from typing import Any
 
 from attnspec.core.options import DTYPES
+from attnspec.kinds.siglip import traces as siglip_traces
 from attnspec.kinds.siglip.cases import SiglipCase
-from attnspec.siglip import traces as siglip_traces
 from attnspec.vectors.catalogue.recipe import BOTH_SIZES, SINGLE, USUAL, WIDE, Recipe, seed_of
 
 

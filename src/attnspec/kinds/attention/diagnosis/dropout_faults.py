@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from attnspec.diagnose.boundary import Boundary
-from attnspec.diagnose.faults import FEWEST_WITNESSES, fails, reproduces
+from attnspec.diagnose.faults import FEWEST_WITNESSES, reproduces
+from attnspec.infer.attempt import fails
 from attnspec.kinds.attention.cases import AttentionCase
+from attnspec.kinds.attention.diagnosis.explain import explain
 from attnspec.kinds.attention.diagnosis.faults import FAULTS
 from attnspec.kinds.attention.diagnosis.option_faults import OPTION_FAULTS
 from attnspec.kinds.attention.dropout import RATE_RESOLUTION, assert_rate, disjoint_pairs, kept_weights
@@ -55,7 +57,7 @@ def shared_fate(attend: Attend, case: AttentionCase, _: Boundary) -> str | None:
 def wrong_survivors(attend: Attend, case: AttentionCase, boundary: Boundary) -> str | None:
     """With one-hot values the output is the weights, so each fault is tried on the keys that were kept."""
     if fails(attend.assert_agrees, undropped := case.but(dropout=0.0)):
-        return attend.explain(undropped, boundary)
+        return explain(attend, undropped, boundary)
     fitting: list[list[str]] = []
     for seed in range(1, FEWEST_WITNESSES + 1):
         fresh = case.but(seed=case.seed + seed, keys=case.keys + 8, queries=case.queries and case.rows + 8)

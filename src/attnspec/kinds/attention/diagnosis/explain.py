@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from attnspec.diagnose.boundary import Boundary
-from attnspec.diagnose.faults import FEWEST_WITNESSES, Symptom, fails
+from attnspec.diagnose.faults import FEWEST_WITNESSES, Symptom
+from attnspec.infer.attempt import fails
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.diagnosis.backward_faults import BACKWARD_FAULTS
 from attnspec.kinds.attention.diagnosis.faults import FAULTS, Fault, unmasked
@@ -19,14 +19,12 @@ from attnspec.kinds.attention.diagnosis.witnesses import (
     InputsOf,
     Witness,
     fresh_cases,
-    tamed,
     tie_breakers,
+    with_ordinary_scores,
     witness,
 )
 from attnspec.kinds.attention.oracle import Forward
-
-if TYPE_CHECKING:
-    from attnspec.kinds.attention.subject import Attend
+from attnspec.kinds.attention.subject import Attend
 
 LSE_FAULTS: dict[str, Callable[[Forward], Tensor]] = {
     "is a logarithm to base 2": lambda f: f.lse / torch.tensor(2.0).double().log(),
@@ -45,7 +43,7 @@ RETURNED = {"lse": ("log-sum-exp", LSE_FAULTS, "is not"), "weights": ("weights",
 
 
 def explain(
-    attend: "Attend", case: AttentionCase, boundary: Boundary, inputs_of: InputsOf = AttentionCase.inputs
+    attend: Attend, case: AttentionCase, boundary: Boundary, inputs_of: InputsOf = AttentionCase.inputs
 ) -> str | None:
     if "strides" in boundary.fields:
         return None  # what it reads by mistake is our filler, which can mimic a named fault
@@ -72,14 +70,16 @@ def explain(
 
 
 def explain_output(
-    attend: "Attend", case: AttentionCase, boundary: Boundary, witnesses: list[Witness]
+    attend: Attend, case: AttentionCase, boundary: Boundary, witnesses: list[Witness]
 ) -> str | None:
     faults: Iterable[Fault] = chain(FAULTS, OPTION_FAULTS, scale_faults(witnesses[0]), NUMERIC_FAULTS)
     if case.sinks or case.offset is not None:  # the smallest case has these only if the fault needs them
         faults = chain((f for f in OPTION_FAULTS if f.name in ("sinks_ignored", "top_left")), faults)
     of_bias = [fault for fault in OPTION_FAULTS if fault.name == "bias"] if "bias" in boundary.fields else []
     all_zero = not any(w.results["output"][0].any() for w in witnesses)  # whatever hides every key would fit
-    if not fails(attend.assert_agrees, tamed(case)):  # among extreme scores, a fault of range mimics others
+    if not fails(
+        attend.assert_agrees, with_ordinary_scores(case)
+    ):  # among extreme scores, a fault of range mimics others
         faults = (*of_bias, *NUMERIC_FAULTS)
     elif all_zero:
         faults = of_bias if boundary.conditions else [f for f in OPTION_FAULTS if f.name == "zeros"]

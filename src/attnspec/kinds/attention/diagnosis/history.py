@@ -1,15 +1,15 @@
 """Tells whether chance or an earlier call decides the result of a case."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnspec.diagnose.faults import fails, randomness
+from attnspec.diagnose.diagnoser import ample_sizes
+from attnspec.diagnose.faults import randomness
+from attnspec.infer.attempt import fails
 from attnspec.kinds.attention.cases import AttentionCase
-
-if TYPE_CHECKING:
-    from attnspec.kinds.attention.subject import Attend
+from attnspec.kinds.attention.subject import Attend
 
 # What an earlier call may leave behind: its values alone, or one of its options.
 LINGERING: list[dict[str, Any]] = [
@@ -21,7 +21,7 @@ LINGERING: list[dict[str, Any]] = [
 ]
 
 
-def unsteadiness(attend: "Attend", case: AttentionCase) -> str | None:
+def unsteadiness(attend: Attend, case: AttentionCase) -> str | None:
     def output(seed: int) -> Tensor:
         torch.manual_seed(seed)
         return attend(case.inputs()).output
@@ -38,7 +38,7 @@ def unsteadiness(attend: "Attend", case: AttentionCase) -> str | None:
 
     # A law about state may have failed on the plain call that follows its case.
     if fails_after(case) is False:
-        case = attend.adapt(case.but(**attend.roomy(case), scale=None, window=None))
+        case = attend.adapt(case.but(**ample_sizes(attend, case), scale=None, window=None))
     if fails_after(case) is not False:
         return None
     all_off = {"scale": None, "window": None, "mask": None, "bias": None, "causal": False}

@@ -1,19 +1,17 @@
 """Reads a subject's attention matrix from its outputs, to show beside the expected one."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from attnspec.core.errors import Discard, Rejected, Violation
 from attnspec.kinds.attention.cases import AttentionCase
-
-if TYPE_CHECKING:
-    from attnspec.kinds.attention.subject import Attend
+from attnspec.kinds.attention.subject import Attend
 
 LONGEST_DRAWN = 72
 
 
-def attention_matrices(attend: "Attend", case: AttentionCase) -> dict[str, Any]:
+def attention_matrices(attend: Attend, case: AttentionCase) -> dict[str, Any]:
     """The head that is most wrong. With one-hot values, each output channel is one key's weight."""
     if case.trace or case.dropout or max(case.rows, case.keys) > LONGEST_DRAWN:
         return {}

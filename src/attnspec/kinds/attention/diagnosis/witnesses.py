@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from attnspec.core.compare import Bounded
 from attnspec.core.errors import Discard, Misshapen, Rejected
 from attnspec.core.trial import trial
 from attnspec.diagnose.boundary import Boundary
+from attnspec.diagnose.diagnoser import ample_sizes
 from attnspec.diagnose.faults import reproduces
 from attnspec.kinds.attention import values
 from attnspec.kinds.attention.bounds import Expected
@@ -19,9 +19,7 @@ from attnspec.kinds.attention.diagnosis.backward_faults import WrongWay, recompu
 from attnspec.kinds.attention.diagnosis.faults import Fault
 from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.attention.oracle import Forward, Upstream
-
-if TYPE_CHECKING:
-    from attnspec.kinds.attention.subject import Attend
+from attnspec.kinds.attention.subject import Attend
 
 ORDINARY = ("integers", "zero", "normal", "sparse")
 TIE_BREAKERS = ("normal", "sharp", "large", "overflowing", "underflowing")
@@ -72,7 +70,7 @@ class Witness:
         return {}
 
 
-def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> Iterator[AttentionCase]:
+def fresh_cases(attend: Attend, case: AttentionCase, boundary: Boundary) -> Iterator[AttentionCase]:
     """Larger and livelier than the counterexample, on which many explanations would agree."""
     for attempt in range(24):
         step = attempt % 6 + 1
@@ -97,7 +95,7 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
         )
         sizes = [*room, *grown.items(), ("queries", queries)]
         if attend.pace == "compiled":  # only shapes that it has already met
-            shared = attend.adapt(fresh.but(**attend.roomy(case)))
+            shared = attend.adapt(fresh.but(**ample_sizes(attend, case)))
             fresh, sizes = shared if attempt % 12 < 6 and attend.takes(shared) else fresh, []
         for name, size in sizes:
             other = attend.adapt(fresh.but(**{name: size}))
@@ -106,7 +104,7 @@ def fresh_cases(attend: "Attend", case: AttentionCase, boundary: Boundary) -> It
         yield fresh
 
 
-def witness(attend: "Attend", case: AttentionCase, inputs_of: InputsOf) -> Witness | None:
+def witness(attend: Attend, case: AttentionCase, inputs_of: InputsOf) -> Witness | None:
     try:
         with trial(case):
             inputs, upstream = inputs_of(case), None
@@ -130,15 +128,17 @@ def witness(attend: "Attend", case: AttentionCase, inputs_of: InputsOf) -> Witne
     return Witness(inputs, attend.conventions, expected, upstream, results)
 
 
-def tie_breakers(attend: "Attend", case: AttentionCase, boundary: Boundary) -> Iterator[Witness]:
+def tie_breakers(attend: Attend, case: AttentionCase, boundary: Boundary) -> Iterator[Witness]:
     """Calls of the same form over the whole range of scores, on which the subject may be right or wrong."""
-    roomy = attend.adapt(tamed(case).but(**attend.roomy(case), grad="", values="normal"))
-    others = [roomy.but(scores=scores) for scores in TIE_BREAKERS]
-    others += [roomy.but(sinks="normal", scores="normal")] if case.sinks else []
+    ample = attend.adapt(
+        with_ordinary_scores(case).but(**ample_sizes(attend, case), grad="", values="normal")
+    )
+    others = [ample.but(scores=scores) for scores in TIE_BREAKERS]
+    others += [ample.but(sinks="normal", scores="normal")] if case.sinks else []
     calls: list[tuple[AttentionCase, InputsOf]] = [
         (one, AttentionCase.inputs) for one in filter(boundary.holds, others)
     ]
-    calls += [(roomy, with_a_lower_bias)] if case.bias else []
+    calls += [(ample, with_a_lower_bias)] if case.bias else []
     yield from filter(None, (witness(attend, *call) for call in calls))
 
 
@@ -148,6 +148,6 @@ def with_a_lower_bias(case: AttentionCase) -> Inputs:
     return inputs.but(bias=None if inputs.bias is None else inputs.bias - 800)
 
 
-def tamed(case: AttentionCase) -> AttentionCase:
+def with_ordinary_scores(case: AttentionCase) -> AttentionCase:
     scores = case.scores if case.scores in ORDINARY else "normal"
     return case.but(scores=scores, bias="normal" if case.bias in ("steep", "far_below") else case.bias)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from attnspec.core.errors import Discard, Rejected, Violation
+from attnspec.core.reasons import by_fit
 from attnspec.core.trial import trial
-from attnspec.diagnose.faults import fails
+from attnspec.infer.attempt import fails, refusal
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.dropout import kept_weights
 from attnspec.kinds.attention.probing.anchor import least_misfit, misfit
@@ -19,13 +20,13 @@ def detect_always_causal(attend: Attend, anchor: AttentionCase) -> AttentionCase
     conventions = attend.conventions
     if "causal" not in attend.signature.roles and "causality" not in conventions.pinned_by:
         level = attend.adapt(anchor.but(queries=None))
-        case = level if attend.refusal(level) is None else anchor
+        case = level if refusal(attend, level) is None else anchor
         if misfit(attend, case) > 0 and (least_misfit(attend, case) == 0 or looks_back(attend, case)):
             conventions["causality"] = "always"
     if conventions["causality"] == "always":
         attend.limits.always |= {"causal": True}
     if attend.limits.always.get("causal"):
-        attend.limits.refuse("non_causal", because="it is always causal")
+        attend.limits.refuse("non_causal", because=by_fit("it is always causal"))
     return attend.adapt(anchor)
 
 
@@ -51,7 +52,7 @@ def detect(attend: Attend, anchor: AttentionCase, probes: Probes) -> None:
         fields = {"queries": None} | {k: v for feature in features for k, v in probes[feature].items()}
         for queries in (fields["queries"], anchor.queries):
             case = attend.adapt(anchor.but(**fields | changes | {"queries": queries}))
-            if not attend.limits.conflicts(case) and attend.refusal(case) is None:
+            if not attend.limits.conflicts(case) and refusal(attend, case) is None:
                 return case
         return None
 
@@ -109,7 +110,7 @@ def detect_lengths_cover(attend: Attend, case: AttentionCase | None) -> None:
     attend.conventions.detect("lengths_cover", lambda: misfit(attend, attend.adapt(case)) and 1.0)
     if attend.conventions["lengths_cover"] == "both":
         del attend.limits.refused[frozenset(["query_lengths"])]
-        attend.limits.refuse("lengths", "cross", because="one length serves queries and keys")
+        attend.limits.refuse("lengths", "cross", because=by_fit("one length serves queries and keys"))
 
 
 def detect_precision(attend: Attend, name: str, cases: list[AttentionCase | None]) -> None:

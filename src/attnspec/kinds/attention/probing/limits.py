@@ -7,7 +7,9 @@ from torch import Tensor
 
 from attnspec.core.errors import AuditError, Rejected, Violation
 from attnspec.core.options import DTYPES
+from attnspec.core.reasons import Reason, absent, by_fit, by_user, gap
 from attnspec.core.trial import trial
+from attnspec.infer.attempt import learn_refusals, refusal, restrict_sizes
 from attnspec.kinds.attention import layouts
 from attnspec.kinds.attention.arguments import NO_PARAMETER
 from attnspec.kinds.attention.cases import LENGTHS, WIDTHS, AttentionCase
@@ -58,9 +60,11 @@ def declare(attend: Attend) -> None:
     if not lengths or not widths:
         raise AuditError("The declared limits leave no length or no head width to test.")
     if lengths != LENGTHS:
-        attend.limits.sizes |= {"queries": lengths, "keys": lengths}
+        for name in ("queries", "keys"):
+            attend.limits.restrict(name, lengths, by_user("declared with --set"))
     if widths != WIDTHS:
-        attend.limits.sizes |= {"width": widths, "value_width": widths}
+        for name in ("width", "value_width"):
+            attend.limits.restrict(name, widths, by_user("declared with --set"))
 
 
 def learn_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
@@ -74,7 +78,7 @@ def learn_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
     widths = {round(x**power) for x in numbers if 1e-3 < x < 1e3 for power in (1, 2, -2)}
     for width in sorted(widths & set(range(2, 2 * WIDTHS[-1] + 1))):
         if not least_misfit(attend, anchor.but(scores="normal", width=width)):
-            attend.limits.sizes["width"] = [width]
+            attend.limits.restrict("width", [width], by_fit("its scale is fixed"))
             attend.notes.append(f"Its scale is fixed for a head width of {width}, so no other was tried.")
             return anchor.but(width=width)
     return anchor
@@ -84,10 +88,10 @@ def learn_shapes(attend: Attend, anchor: AttentionCase) -> None:
     layout = attend.conventions["layout"]
     for feature, axes in {"batches": "BT", "heads": "HE", "gqa": "HE"}.items():
         if not set(axes) & set(layout):
-            attend.limits.refuse(feature, because=f"the layout {layout} has no such axis")
+            attend.limits.refuse(feature, because=absent(f"the layout {layout} has no such axis"))
     for feature, field in {"batches": "batch", "heads": "kv_heads"}.items():
-        attend.learn_refusals(
-            anchor, {feature: {field: 2}} if getattr(anchor, field) == 1 else {}, together=1
+        learn_refusals(
+            attend, anchor, {feature: {field: 2}} if getattr(anchor, field) == 1 else {}, together=1
         )
     small = anchor.but(batch=1, kv_heads=1)
     learn_pace(attend, anchor)
@@ -100,8 +104,13 @@ def learn_shapes(attend: Attend, anchor: AttentionCase) -> None:
         learn_sizes(attend, small, "keys", LENGTHS, (1, 3, 130, 1025))
         learn_sizes(attend, small, "queries", LENGTHS, (1, 3, 130, 1025))
     for twin, name in {"value_width": "width", "queries": "keys"}.items():
-        if name in attend.limits.sizes and (twin == "value_width" or anchor.queries is None):
-            attend.limits.sizes.setdefault(twin, attend.limits.sizes[name])
+        limits = attend.limits
+        if (
+            name in limits.sizes
+            and twin not in limits.sizes
+            and (twin == "value_width" or anchor.queries is None)
+        ):
+            limits.restrict(twin, limits.sizes[name], limits.sizes_because[name])
 
 
 def learn_pace(attend: Attend, anchor: AttentionCase) -> None:
@@ -128,17 +137,17 @@ def learn_sizes(
 ) -> None:
     """Try every size only if one of a few awkward ones is refused."""
 
-    def taken(size: int) -> bool:
+    def refusal_of(size: int) -> Reason | None:
         case = attend.adapt(anchor.but(**{name: size}))
-        if case.work() > attend.limits.most_work or attend.refusal(case) is None:
-            return True
+        if case.work() > attend.limits.most_work or (reason := refusal(attend, case)) is None:
+            return None
         # It may only mind having more queries than keys, which is a feature of its own.
         level = case.but(queries=None, keys=size)
-        return case.rows > case.keys and size <= 1025 and attend.refusal(level) is None
+        return None if case.rows > case.keys and size <= 1025 and refusal(attend, level) is None else reason
 
-    if not all(map(taken, (3,) if attend.pace == "compiled" else sentinels)):
-        sizes = attend.limits.sizes.get(name, ladder)
-        attend.limits.sizes[name] = sorted({getattr(anchor, name), *filter(taken, sizes)})
+    if any(map(refusal_of, (3,) if attend.pace == "compiled" else sentinels)):
+        outcomes = {size: refusal_of(size) for size in attend.limits.sizes.get(name, ladder)}
+        restrict_sizes(attend, name, outcomes | {getattr(anchor, name): None})
 
 
 def learn_options(attend: Attend, anchor: AttentionCase) -> Probes:
@@ -156,16 +165,16 @@ def learn_options(attend: Attend, anchor: AttentionCase) -> Probes:
     }
     # Options are tried on equal lengths, so that "causal needs L = S" is not mistaken for "no causal".
     level = attend.adapt(anchor.but(queries=None))
-    base = level if attend.refusal(level) is None else anchor
+    base = level if refusal(attend, level) is None else anchor
     for window in (
         attend.conventions.candidates("window") if {"window"} & attend.signature.roles.keys() else ()
     ):
         attend.conventions["window"] = window
         if any(
-            attend.refusal(attend.adapt(base.but(window=(2, 2), causal=c))) is None for c in (False, True)
+            refusal(attend, attend.adapt(base.but(window=(2, 2), causal=c))) is None for c in (False, True)
         ):
             break
-    if reason := attend.refusal(attend.adapt(base.but(**OPTIONS["window"]))):  # perhaps only without causal
+    if reason := refusal(attend, attend.adapt(base.but(**OPTIONS["window"]))):  # perhaps only without causal
         limits.refuse("window", "non_causal", because=reason)
         probes["window"] = OPTIONS["window"] | OPTIONS["causal"]
     if "training" not in attend.signature.roles:  # a module in eval mode may still obey an explicit rate
@@ -174,21 +183,21 @@ def learn_options(attend: Attend, anchor: AttentionCase) -> Probes:
         locate_extras(attend, anchor.but(returns=returns))
     for name, changes in probes.items():
         narrow = name == "float32_bias" and limits.allow("float64")
-        attend.learn_refusals(base.but(dtype="float64") if narrow else base, {name: changes}, together=1)
+        learn_refusals(attend, base.but(dtype="float64") if narrow else base, {name: changes}, together=1)
     for feature in ("offset", "window"):  # their probes need the causal rule, which it may lack
         if not {feature, f"{feature}_left"} & attend.signature.roles.keys():
             limits.refuse(feature, because=NO_PARAMETER)
     if not limits.allow("window"):
         limits.refused.pop(frozenset(("window", "non_causal")), None)
     if not limits.allow("more_keys") and not limits.allow("more_queries"):
-        limits.refuse("cross", because="it needs as many queries as keys")
+        limits.refuse("cross", because=by_fit("it needs as many queries as keys"))
     taken = {
         name: changes
         for name, changes in probes.items()
         if not limits.conflicts(attend.adapt(base.but(**changes)))
     }
     if attend.pace != "compiled":
-        attend.learn_refusals(base, taken, together=2)
+        learn_refusals(attend, base, taken, together=2)
     return taken
 
 
@@ -214,9 +223,9 @@ def locate_extras(attend: Attend, case: AttentionCase) -> None:
         if found:
             slots[name] = found[0]
         elif name not in roles:
-            attend.limits.refuse(*asked, because="not returned")
+            attend.limits.refuse(*asked, because=absent("not returned"))
         elif len(result.returned.tensors) > len(slots):  # otherwise the option was ignored, which is a fault
-            attend.limits.refuse(*asked, because="returned in an unknown shape")
+            attend.limits.refuse(*asked, because=gap("returned in an unknown shape"))
 
 
 def extra_slots(result: Result, name: str, taken: list[int]) -> list[Slot]:
@@ -242,7 +251,7 @@ def learn_fewer_axes(attend: Attend, anchor: AttentionCase, probes: Probes) -> N
         feature = f"{axes}_axes"
         if layout not in ("BHLD", "BLD") or len(layout) <= axes:
             attend.limits.refuse(
-                feature, because=NO_PARAMETER if len(layout) <= axes else f"not part of {layout}"
+                feature, because=NO_PARAMETER if len(layout) <= axes else absent(f"not part of {layout}")
             )
             continue
         for name in ("more_keys", "more_queries", "causal", "bool_mask", "additive_mask", "backward"):
@@ -251,10 +260,10 @@ def learn_fewer_axes(attend: Attend, anchor: AttentionCase, probes: Probes) -> N
             if attend.limits.conflicts(case):
                 continue
             off_by = misfit(attend, case)
-            reason = attend.refusal(case)
+            reason = refusal(attend, case)
             if not reason and (
                 off_by == float("inf") or (off_by and not promised and not misfit(attend, full))
             ):
-                reason = "it computes something else"
+                reason = absent("it computes something else")
             if reason:
                 attend.limits.refuse(feature, *([] if name.startswith("more") else [name]), because=reason)

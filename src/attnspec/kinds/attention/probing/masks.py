@@ -3,6 +3,7 @@
 import math
 
 from attnspec.core.errors import Misshapen, Rejected, Violation
+from attnspec.core.reasons import Reason, absent
 from attnspec.core.trial import trial
 from attnspec.kinds.attention.arguments import NO_PARAMETER
 from attnspec.kinds.attention.cases import MASK_AXES, PER_SAMPLE, AttentionCase
@@ -45,18 +46,18 @@ def detect_masks(attend: Attend, anchor: AttentionCase) -> AttentionCase:
 
         conventions.detect("mask", polarity_misfit)
     if conventions["mask"] == "additive":
-        limits.refuse("bool_mask", because="its mask is additive")
+        limits.refuse("bool_mask", because=absent("its mask is additive"))
     if not binary:
-        limits.refuse("number_mask", because="a float mask is a bias")
+        limits.refuse("number_mask", because=absent("a float mask is a bias"))
     elif "bias" not in roles:
         for feature in ("additive_mask", "bias"):
-            limits.refuse(feature, because="a float mask is read as 0 or 1")
+            limits.refuse(feature, because=absent("a float mask is read as 0 or 1"))
     for how, features in {"bool": ["bool_mask"], "infinite": ["additive_mask", "bias"]}.items():
         for feature in features if how not in case else ():
-            limits.refuse(feature, because=shapes[how]["BHLS"] or "")
+            limits.refuse(feature, because=shapes[how]["BHLS"] or NO_PARAMETER)
     usable = [how for how in case if not limits.conflicts(case[how])]
     if not usable:
-        limits.refuse("mask", because=shapes["bool"]["BHLS"] or "no encoding is left")
+        limits.refuse("mask", because=shapes["bool"]["BHLS"] or absent("no encoding is left"))
         return anchor
     fields = {"mask_encoding": usable[0]}
     for how in usable:
@@ -65,25 +66,28 @@ def detect_masks(attend: Attend, anchor: AttentionCase) -> AttentionCase:
             fields[f"{name}_axes"] = case[how].mask_axes
             for axes, reason in shapes[how].items():
                 if reason:
-                    limits.refuse(f"{name} {axes}", because=reason)
+                    limits.refuse(f"{name}_{axes}", because=reason)
     return anchor.but(**fields)
 
 
-def shapes_taken(attend: Attend, masked: AttentionCase) -> dict[str, str | None]:
+def shapes_taken(attend: Attend, masked: AttentionCase) -> dict[str, Reason | None]:
     """For each shape of mask, why the subject does not take it. The shape is part of the call's form."""
-    reasons: dict[str, str | None] = {}
+    reasons: dict[str, Reason | None] = {}
     for axes in MASK_AXES:
         case = attend.adapt(masked.but(mask_axes=axes, bias_axes=axes))
-        reasons[axes] = attend.limits.reason_against(case.features())
+        limit = attend.limits.against(case.features())
+        reasons[axes] = limit.because if limit else None
         if attend.pace == "compiled" and axes not in USUAL_AXES:
-            reasons[axes] = "left out, since each shape is compiled"
+            reasons[axes] = absent("left out, since each shape is compiled")
         if axes in PER_SAMPLE and reasons[PER_SAMPLE[axes]] is None and len(attend.conventions["layout"]) > 2:
-            reasons[axes] = f"read as {PER_SAMPLE[axes]}"
+            reasons[axes] = absent(f"read as {PER_SAMPLE[axes]}")
         try:
             with trial(case):
                 _ = reasons[axes] or attend(case.inputs()).output
-        except (Rejected, Misshapen) as refusal:
-            reasons[axes] = str(refusal)
+        except Rejected as rejection:
+            reasons[axes] = rejection.reason
+        except Misshapen as violation:
+            reasons[axes] = absent(str(violation))
         except Violation:
             pass
     return reasons

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
+from attnspec.infer.attempt import refusal
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.probing.anchor import least_misfit, misfit
 from attnspec.kinds.attention.subject import Attend
@@ -31,8 +32,8 @@ def guess_roles(attend: Attend, anchor: AttentionCase) -> None:
     """A parameter gets a role only if the subject is right both with the option and without it."""
     signature = attend.signature
     level = attend.adapt(anchor.but(queries=None, scores="normal"))
-    plain = level if not signature.unbound or attend.refusal(level) is None else anchor.but(scores="normal")
-    for name in signature.unbound:
+    plain = level if not signature.unbound or refusal(attend, level) is None else anchor.but(scores="normal")
+    for name in (name for name in signature.unbound if not attend.roles.is_the_users(name)):
         for role, (changes, conventions) in trials_for(name, signature.defaults[name]).items():
             if role in signature.roles:
                 continue

@@ -1,0 +1,98 @@
+"""The names that people give to things. Each kind says which of these concepts its roles are."""
+
+import re
+
+NAMES = {
+    # Tensors
+    "q": "q query queries xq query_states",
+    "k": "k key keys xk key_states",
+    "v": "v value values xv value_states",
+    "key_input": "k_in key_input x_k",
+    "value_input": "v_in value_input x_v",
+    "context": "context ctx memory mem kv x_kv kv_input encoder_hidden_states key_value_states "
+    "encoder_output encoder_out enc_out enc_output source xa y",
+    "tokens": "tokens input_ids idx ids token_ids",
+    "targets": "targets target labels y target_ids",
+    # What hides keys
+    "mask": "mask attn_mask attention_mask att_mask keep keep_mask bool_mask allowed visible",
+    "block_mask": "src_mask tgt_mask self_attn_mask additive_mask attn_bias",
+    "bias": "bias attn_bias attention_bias additive_mask score_bias position_bias pos_bias",
+    "padding": "key_padding_mask padding_mask key_mask kv_mask pad_mask kv_padding_mask",
+    "block_padding": "src_key_padding_mask tgt_key_padding_mask",
+    "token_mask": "attention_mask attn_mask mask token_mask input_mask keep keep_mask valid valid_mask real "
+    "is_pad padding",
+    "causal": "causal is_causal use_causal_mask tgt_is_causal",
+    "causal_mask": "causal_mask",
+    "offset": "offset causal_offset q_offset query_offset past_len past_length",
+    "window": "window window_size sliding_window sliding_window_size local_window_size local_window "
+    "attention_window window_len win",
+    "window_left": "window_left left_window window_size_left left_window_size",
+    "window_right": "window_right right_window window_size_right right_window_size",
+    "documents": "document_ids doc_ids doc_id documents docs segment_ids segments seq_ids sequence_ids "
+    "sequence_id",
+    # Lengths
+    "key_lengths": "key_lengths key_lens kv_lengths kv_lens kv_len k_lens k_lengths kv_seqlens seqlens_k "
+    "seqused_k cache_seqlens key_value_seq_lengths kv_seq_lens context_lens valid_lens lengths seq_lens "
+    "seqlens seq_lengths nonpad_kv_seqlen",
+    "query_lengths": "query_lengths query_lens q_lengths q_lens seqlens_q seqused_q query_seq_lengths",
+    "query_starts": "cu_seqlens_q cu_seq_lens_q cu_seq_q cu_q cu_seqlens",
+    "key_starts": "cu_seqlens_k cu_seqlens_kv cu_seq_lens_k cu_seq_k cu_k",
+    "longest_query": "max_seqlen_q max_length_q max_q max_seqlen",
+    "longest_key": "max_seqlen_k max_seqlen_kv max_length_k max_k",
+    "context_length": "max_position_embeddings original_max_position_embeddings n_positions max_seq_len "
+    "context_length",
+    # Scores
+    "scale": "scale softmax_scale sm_scale scaling qk_scale scale_factor attn_scale",
+    "held_scale": "temperature scale_attn",
+    "softcap": "softcap soft_cap logit_cap logits_soft_cap logit_softcap attn_logit_softcapping",
+    "sinks": "sinks sink s_aux learnable_sink sink_logits attention_sinks attn_sink",
+    # Heads
+    "gqa": "enable_gqa",
+    "heads": "num_heads n_heads n_head nheads nhead heads q_num_heads num_attention_heads num_head "
+    "head_count num_q_heads n_q_heads",
+    "held_heads": "h",
+    "kv_heads": "num_kv_heads n_kv_heads kv_heads kv_num_heads",
+    "head_width": "d_k dk head_dim d_head",
+    # Positions and caches
+    "positions": "positions position_ids pos pos_ids input_pos token_positions",
+    "start": "start_pos start offset past_length past_len pos_offset position_offset cache_pos cache_len",
+    "cos": "cos freqs_cos rope_cos",
+    "sin": "sin freqs_sin rope_sin",
+    "rotary_table": "freqs_cis position_embeddings freqs rope rotary_emb rotary_pos_emb cos_sin rope_cache",
+    "rotary_base": "rope_theta rope_base rotary_base rotary_emb_base theta base",
+    "rotary_width": "rotary_dim rotary_ndims rope_dim rot_dim",
+    "cache": "cache past_key_values past_key_value kv_cache caches kv_caches past past_kv past_kvs kv kvs "
+    "cache_params layer_past past_states state states",
+    "use_cache": "use_cache return_cache use_kv_cache return_kv return_state incremental",
+    # Training
+    "dropout": "dropout dropout_p p dropout_rate dropout_prob attn_dropout attention_dropout p_drop",
+    "training": "training train is_training",
+    "seed": "seed dropout_seed philox_seed",
+    "ignore_index": "ignore_index",
+    "pad_id": "pad_token_id pad_id pad_idx pad_index pad_token padding_idx pad",
+    "label_smoothing": "label_smoothing",
+    # What is returned
+    "weights": "return_weights need_weights return_attn return_attention output_attentions return_probs "
+    "return_attn_weights return_attention_weights",
+    "lse": "return_lse return_softmax_lse return_logsumexp return_attn_probs return_residual",
+    # Contrastive losses
+    "temperature": "temperature temp tau t t_prime tprime log_t logt log_temp log_temperature log_tau "
+    "logit_scale log_logit_scale log_scale scale",
+    "logit_bias": "bias b logit_bias",
+    "rank": "rank _rank global_rank world_rank local_rank",
+    "world_size": "world_size _world_size worldsize world num_ranks n_ranks num_replicas",
+    # The rest
+    "module": "module",
+    "eps": "eps variance_epsilon",
+    "config": "config cfg args params",
+}
+WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+
+
+def names(*concepts: str) -> tuple[str, ...]:
+    return tuple(name for concept in concepts for name in NAMES[concept].split())
+
+
+def words_of(name: str) -> list[str]:
+    """`CausalSelfAttention` and `causal_self_attention` have the same."""
+    return [word.lower() for word in WORD.findall(name)]
