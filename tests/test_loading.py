@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from attnspec.core.errors import AuditError
+from attnspec.core.options import Options
 from attnspec.impl.attention import attention
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.loading.adapters import applied
@@ -19,6 +20,7 @@ from attnspec.loading.discovery import discover
 from attnspec.loading.scripts import NAMED
 from attnspec.loading.targets import load, notes_on_loading
 from attnspec.repro import with_reproducers
+from attnspec.run.bind import build
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from support import bound, check_clause
@@ -251,18 +253,12 @@ OPERATORS = [  # the first call of one imports the compiler
 
 
 @pytest.mark.parametrize("name", ["Old", "Old.apply", "New", "scripted", "scripted_layer", *OPERATORS])
-def test_an_unusual_callable_has_its_real_signature(name, monkeypatch):
-    monkeypatch.setattr("attnspec.kinds.attention.bind", lambda thing, options: Unprobed(thing))
+def test_an_unusual_callable_has_its_real_signature(name):
     notebook(CALLABLES)
-    function = bound(load(f"lesson.ipynb:{name}")).function
+    function = build(load(f"lesson.ipynb:{name}"), Options()).thing
     assert parameters_of(function) == dict.fromkeys("qkv", REQUIRED) | {"flip": False, "causal": False}
     x = torch.eye(2)
     assert function(x, x, x, causal=True).allclose(attention(x[None, None], x[None, None], x[None, None]))
-
-
-class Unprobed:
-    def __init__(self, function):
-        self.function, self.notes = function, []
 
 
 def test_an_autograd_function_is_given_no_more_arguments_than_it_needs():

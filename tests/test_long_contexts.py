@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from attnspec.attention import contexts
 from attnspec.diagnose.grouping import diagnose
 from attnspec.impl.attention import attention
+from attnspec.kinds.attention import contexts
 from attnspec.loading.discovery import discover
 from attnspec.report.model import merged
 from attnspec.run.check import check

@@ -101,7 +101,11 @@ def test_a_block_owes_the_causality_of_its_attention():
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [({"heads": 3}, "does not divide"), ({"scale": "big"}, "positive number"), ({"width": 5}, "width 5")],
+    [
+        ({"heads": 3}, "does not divide"),
+        ({"scale": "big"}, "positive number"),
+        ({"width": 5}, "--set width=N"),
+    ],
 )
 def test_a_bad_setting_is_named(settings, words):
     with pytest.raises(AuditError, match=words):

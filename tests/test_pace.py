@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounter
 
 import attnspec
 from attnspec.impl.attention import attention
-from attnspec.loading.discovery import discover, laws_for
+from attnspec.loading.discovery import discover
 from attnspec.search.covering import generate
 from gallery import ROOT, entries
 from gallery.judge import bound
@@ -15,7 +15,7 @@ from support import check_clause, run_cli
 
 def test_a_compiled_subject_gets_few_shapes_with_many_values():
     subject = bound(next(e for e in entries("attention") if e.name == "eager"), settings={"pace": "compiled"})
-    laws = laws_for("attention")
+    laws = [law for law in discover() if law.kind == "attention"]
     cases = [case for law in laws for case in generate(law.cases, subject, law.name) if not case.trace]
     shapes = {(case.dtype, *map(case.size, case.ladders)) for case in cases}
     assert len(shapes) < 20 and len(cases) > 50 * len(shapes)

@@ -22,7 +22,10 @@ from gallery.siglip import distributed as zoo
 def judged(function, size, clauses=("siglip.rank_loss", "siglip.rank_gradients"), **options):
     settings = {"world_size": str(size)} if size is not None else {}
     with like_a_worker():
-        loss = bind(function, Options(settings=settings, dtypes=("float32",), effort="quick", **options))
+        loss = bind(
+            function,
+            Options(kind="siglip", settings=settings, dtypes=("float32",), effort="quick", **options),
+        )
         found = {law.clause: check(law, loss) for law in discover() if law.clause in clauses}
     assert not dist.is_initialized()
     return loss, [found[clause] for clause in clauses]
@@ -79,7 +82,7 @@ def test_a_fault_is_named_only_if_it_fits(faulty, size, diagnosis):
     [
         (signal.pause, 1, "fail", "did not return within 1 s"),
         (lambda: os._exit(7), 1e6, "fail", "rank 1 crashed (exit status 7)"),
-        (lambda: 1 / 0, 1e6, "unsupported", "on rank 1 raises ZeroDivisionError"),
+        (lambda: 1 / 0, 1e6, "unsupported", "raises ZeroDivisionError: division by zero, on rank 1"),
     ],
 )
 def test_a_mishap_on_one_rank_is_reported_and_stops_them_all(mishap, timeout, status, words):

@@ -144,7 +144,7 @@ def test_other_kinds_are_not_claimed():
     ("loss", "message"),
     [
         (lambda image, text: total(image @ text.T), "Cannot find the loss's temperature"),
-        (lambda x, y, t, b: math.sqrt(-1), "takes no batch"),
+        (lambda x, y, t, b: math.sqrt(-1), "took none of the .* math domain error"),
         (lambda x, y, t, b: terms(logits_of(x, y, t, b)), "not a loss"),
     ],
 )

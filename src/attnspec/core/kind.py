@@ -8,6 +8,8 @@ from importlib import metadata
 from importlib.resources.abc import Traversable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from attnspec.core.errors import AuditError
+
 if TYPE_CHECKING:
     from attnspec.core.options import Options
     from attnspec.core.subject import Subject
@@ -42,4 +44,6 @@ class Kind:
 def kinds() -> dict[str, Kind]:
     """The most general first."""
     found: list[Kind] = [point.load() for point in metadata.entry_points(group="attnspec.kinds")]
+    if not found:
+        raise AuditError("attnspec's installed metadata names no kind. Install it again.")
     return {kind.name: kind for kind in sorted(found, key=lambda kind: (-kind.generality, kind.name))}

@@ -159,7 +159,7 @@ class LawRun:
 
     def is_a_failure(self, reason: Reason, case: Case) -> bool:
         """Probing saw each feature of the case work, so our call is not what is wrong."""
-        is_owed = case.features().keys() <= self.subject.owed
+        is_owed = case.trace is None and case.features().keys() <= self.subject.owed  # a trace brings its own
         return reason.source is Source.FAULT or (reason.source is Source.ACCIDENT and is_owed)
 
     def note(self, rejection: Rejected, case: Case) -> None:

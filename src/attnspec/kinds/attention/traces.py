@@ -26,7 +26,8 @@ def inputs_of_trace(case: AttentionCase) -> tuple[Inputs, Tensor | None]:
     given = {name: x.to(case.torch_dtype) for name, x in TRACES[str(case.trace)].inputs.items()}
     tensors = {name: x.flatten() if name == "sinks" else x[None, None] for name, x in given.items()}
     upstream, mask = tensors.pop("upstream", None), tensors.pop("mask", None)
-    return case.inputs().but(**tensors, mask=None if mask is None else mask.bool()), upstream
+    inputs = case.inputs().but(**tensors)
+    return inputs if mask is None else inputs.but(mask=mask.bool()), upstream
 
 
 def exactly(case: AttentionCase, step: str, oracle: Bounded) -> Bounded:
