@@ -1,21 +1,20 @@
 """The auditor passes every right entry of the gallery and catches every faulty one."""
 
 import inspect
-import pkgutil
 import tomllib
 
 import pytest
 
-import gallery
 from attnspec.loading.targets import load
-from gallery import ROOT, entries
+from gallery import KINDS, ROOT, entries
 from gallery.judge import audit_until_failure, worst_finding
 
-KINDS = [module.name for module in pkgutil.iter_modules(gallery.__path__) if module.ispkg]
 ENTRIES = [entry for kind in KINDS for entry in entries(kind)]
 RIGHT = [entry for entry in ENTRIES if not entry.fault]
 FAULTY = [entry for entry in ENTRIES if entry.fault]
-CAUGHT_BY = tomllib.loads((ROOT / "tests/gallery/caught_by.toml").read_text())
+CAUGHT_BY = {
+    kind: tomllib.loads((ROOT / f"tests/gallery/{kind}/caught_by.toml").read_text()) for kind in KINDS
+}
 
 
 def name_of(entry):
@@ -38,7 +37,7 @@ def test_a_right_entry_conforms(entry):
 
 @pytest.mark.parametrize("entry", FAULTY, ids=name_of)
 def test_a_faulty_entry_is_caught(entry):
-    clauses = [clause for clause, names in CAUGHT_BY.items() if entry.name in names.split()]
+    clauses = [clause for clause, names in CAUGHT_BY[entry.kind].items() if entry.name in names.split()]
     report = audit_until_failure(entry, clauses=clauses)
     assert worst_finding(report) == entry.expect, (entry.cause, findings(report))
 

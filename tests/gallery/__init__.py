@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+KINDS = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from attnspec.core.options import Options
 from attnspec.loading.discovery import discover
-from attnspec.report.model import Report, merged
+from attnspec.report.model import Report, concluded, merged
 from attnspec.run.bind import bind, profile_of
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
@@ -18,7 +18,9 @@ def bound(entry, **options):
 def audits_until_failure(entry, seeds, *, effort="standard", clauses=None, shrunk=False):
     """For each seed, the report on `entry` up to its first failing law, over all clauses or those named."""
     subject = bound(entry, seed=seeds[0], effort=effort)
-    laws = [law for law in discover() if law.kind == subject.kind and law.clause in (clauses or [law.clause])]
+    laws = [
+        law for law in discover() if law.applies_to(subject.kind) and law.clause in (clauses or [law.clause])
+    ]
     # The order of the laws changes no verdict, so the likeliest to fail go first.
     laws.sort(key=lambda law: not law.cases.pairs)
     for seed in seeds:
@@ -30,7 +32,7 @@ def audits_until_failure(entry, seeds, *, effort="standard", clauses=None, shrun
                 if result.status == "fail":
                     laws.sort(key=lambda other, failed=law: other is not failed)
                     break
-        checks = [merged(group) for group in by_clause.values()]
+        checks = [concluded(merged(group), ()) for group in by_clause.values()]
         run = {"target": entry.target, "seed": seed, "effort": effort, "strict": False}
         yield Report(**vars(profile_of(subject)), **run, checks=checks)
 

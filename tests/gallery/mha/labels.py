@@ -1,0 +1,31 @@
+"""What a true diagnosis of each fault says, in the form that `gallery/diagnoses.py` describes."""
+
+BACK = "forward pass is right|backward pass gets"
+LEAK = "leak first shows"
+TABLE = rf"""
+alibi_negated ; bias has the wrong sign
+base_ignored ; rotary base.*uses 10000
+causal_in_training_only ; training.*causal|causal.*training ; causal rule|causal ; training
+eval_dropout ; random|dropout
+flag_ignored ; causal rule is not applied
+inner_scale ; not scaled
+keys_detached ; No gradient flows into.*\bk\b ; ; {BACK}
+keys_unturned ; Only one of q and k
+late_edge ; sees one key too many|also sees key i\+1
+lopsided_window ; window.*(ahead|wider|further) ; length > 4
+masked_late ; zeroed after the softmax
+merged_flat ; merged by a reshape
+mixed_sharing ; Keys are shared as 0,1,0,1
+model_width ; √\(model width\)
+output_unused ; never (changes|affects|applied).*out|out.*never
+padding_ignored ; padding is not applied
+padding_of_first ; first sample's padding ; padding.*batch > 1
+rootless ; divided by the head width
+split_flat ; split by a reshape
+time_norm ; second|norm ; ; {LEAK}
+timid_fill ; Hidden scores.*(finite|30) ; ; hidden
+torch_encoder_layer ; no_grad.*(mask|bias) ; mask bias ; no_grad
+unscaled ; not scaled
+values_turned ; values are rotated
+wrong_axis ; softmax runs over the queries
+"""
