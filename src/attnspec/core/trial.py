@@ -1,7 +1,7 @@
 """One case's encounter with a subject: the only door through which the subject's code runs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -26,6 +26,10 @@ class Monitor:
 
     def calling(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def make(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        """Call a method or class of the subject's that starts a cache."""
+        return function(**arguments)
 
     def lost_device(self, how: str) -> NoReturn:
         raise DeviceLost(
