@@ -2,11 +2,7 @@
 
 import contextlib
 import copy
-import inspect
-import re
-import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -15,17 +11,14 @@ from torch import Tensor, nn
 
 from attnspec.core.errors import Misshapen, Rejected
 from attnspec.core.reasons import absent, gap
-from attnspec.core.trial import subject_code
-from attnspec.infer.signatures import REQUIRED, parameters_of
+from attnspec.core.trial import monitor, subject_code
+from attnspec.infer.vocabulary import names
 from attnspec.inside.copies import copy_of
 from attnspec.inside.weights import weights_of
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
+from attnspec.kinds.decoder.opening import Opening, by_classes, by_containers, by_methods, depth_of
 from attnspec.kinds.decoder.signature import holds_tensors
-from attnspec.kinds.decoder.subject import Decode, Opener, comparable
-
-OPENING = re.compile(
-    r"(new|init|initial|make|create|empty|build|alloc|allocate|setup|reset|clear)_\w*(cache|state|kv)s?|reset"
-)
+from attnspec.kinds.decoder.subject import Decode, comparable
 
 
 def decode_in_parts(
@@ -61,54 +54,34 @@ def decode_in_parts(
 
 
 def open_cache(model: Decode, module: nn.Module, batch: int) -> Any:
-    opener = dict(openers(model))[model.opening]
+    """Ready the module, and return the empty cache to pass to it."""
+    opening = model.opening
+    if opening.way == "literal":
+        return copy.deepcopy(opening.empty)
+    weight = next(iter(weights_of(module).values()), torch.empty(0, device=model.options.device))
+    values = {
+        "batch": batch,
+        "layers": depth_of(module),
+        "dtype": weight.dtype,
+        "device": weight.device,
+        "length": max(model.limits.sizes["length"]),
+        "config": next((getattr(module, name) for name in names("config") if hasattr(module, name)), None),
+        "model": module,
+    }
+    function, arguments = opening.function(module), {name: values[key] for name, key in opening.arguments}
     with subject_code():
-        return opener(module, batch)
+        if opening.per_layer:
+            return [monitor.get().make(function, arguments) for _ in range(depth_of(module))]
+        return monitor.get().make(function, arguments)
 
 
-def openers(model: Decode) -> Iterator[tuple[str, Opener]]:
-    """Ways to start a cache, each with its description. Those that the model offers come first."""
-    module = model.module
-    layers = max((len(part) for part in module.children() if isinstance(part, nn.ModuleList)), default=0)
-    stacks = (len(part) for part in module.modules() if isinstance(part, nn.ModuleList))
-    layers = layers or next(stacks, 1)
-
-    def filled(function: Callable[..., Any], module: nn.Module, batch: int) -> Any:
-        weight = next(iter(weights_of(module).values()), torch.empty(0, device=model.options.device))
-        guesses = {"batch|^b$|bsz|^bs$": batch, "layer|depth": layers, "dtype": weight.dtype}
-        guesses |= {"device": weight.device, "len|seq|size|capacity": max(model.limits.sizes["length"])}
-        guesses |= {"config|cfg": getattr(module, "config", getattr(module, "cfg", None)), "model": module}
-        arguments: dict[str, Any] = {}
-        for name, default in parameters_of(function).items():
-            for pattern, value in guesses.items():
-                if re.search(pattern, name.lower()) and (default is REQUIRED or "batch" in name):
-                    arguments.setdefault(name, value)
-        return function(**arguments)
-
-    def by_method(name: str, module: nn.Module, batch: int) -> Any:
-        return filled(getattr(module, name), module, batch)
-
-    for name in filter(OPENING.fullmatch, dir(type(module))):
-        yield f"starts with {name}()", partial(by_method, name)
-    yield "starts as None" if "cache" in model.roles else "is kept inside", lambda module, batch: None
+def openings(model: Decode) -> Iterator[Opening]:
+    """Those that the model offers come first."""
+    yield from by_methods(model.module)
+    yield Opening()
     if "cache" in model.roles:
-        for name, kind in vars(sys.modules.get(type(module).__module__, object)).items():
-            if inspect.isclass(kind) and "cache" in name.lower() and not issubclass(kind, type(module)):
-                one = partial(filled, kind)
-                yield f"starts as {name}()", one
-                yield f"starts as a {name}() a layer", partial(repeated, one, layers)
-        empties: list[Any] = [[], {}, [None] * layers]
-        empties += [[container() for _ in range(layers)] for container in (dict, list)]
-        for empty in empties:
-            yield f"starts as {empty}", partial(afresh, empty)
-
-
-def afresh(empty: Any, module: nn.Module, batch: int) -> Any:
-    return copy.deepcopy(empty)
-
-
-def repeated(opener: Opener, layers: int, module: nn.Module, batch: int) -> list[Any]:
-    return [opener(module, batch) for _ in range(layers)]
+        yield from by_classes(model.module)
+        yield from by_containers(model.module)
 
 
 def find_cache(model: Decode, case: DecoderCase) -> None:
@@ -117,12 +90,13 @@ def find_cache(model: Decode, case: DecoderCase) -> None:
     others = model.rewritten(case, inputs, inputs.places() < case.length - 1)
     edges, forgetful = list(range(case.length + 1)), None
     takes_one = model.roles.keys() & {"cache", "use_cache", "start", "positions"}
-    for description, _ in openers(model) if takes_one else ():
-        model.opening = description
+    for opening in openings(model) if takes_one else ():
+        model.opening = opening
         with contextlib.suppress(Rejected, Misshapen):
             first, second = (decode_in_parts(model, case, x, edges)[0][:, -1] for x in (inputs, others))
             if not first.equal(second):
-                model.notes.append(f"its cache {description}")
+                is_inside = "cache" not in model.roles and opening.way == "literal"
+                model.notes.append(f"its cache {'is kept inside' if is_inside else opening}")
                 return
             module = copy_of(model.copy_in(case.dtype))
             cache = open_cache(model, module, case.batch)

@@ -1,6 +1,5 @@
 """A language model as the laws see it: tokens in, logits out."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -17,10 +16,9 @@ from attnspec.inside.copies import copy_of
 from attnspec.inside.modules import ModuleSubject
 from attnspec.inside.noise import jittered
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
+from attnspec.kinds.decoder.opening import Opening
 from attnspec.kinds.decoder.signature import ROLES, Result, declared
 
-# Given a module and the batch size, readies the module and returns an empty cache.
-Opener = Callable[[nn.Module, int], Any]
 FORBIDDEN = torch.finfo(torch.float16).min  # a logit at or below this stands for -inf
 
 
@@ -53,7 +51,7 @@ class Decode(ModuleSubject):
             self.roles["start"] = self.roles.pop("positions")
         self.alphabet = torch.zeros(1, dtype=torch.long)  # the tokens to draw; 0 is safe until they are found
         self.ignore_index = -100
-        self.opening = ""  # how its cache starts, among the ways of `cache.openers`
+        self.opening = Opening()
         self.original: Decode | None = None
         self.jittered: dict[str, list[nn.Module]] = {}
 

@@ -1,0 +1,90 @@
+"""The ways in which a KV cache may start."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import nn
+
+from attnspec.infer.signatures import REQUIRED, parameters_of
+
+STARTS_A_CACHE = re.compile(
+    r"(new|init|initial|initiali[sz]e|make|create|empty|build|alloc|allocate|prepare|enable|set|setup"
+    r"|reset|clear)_\w*(cache|state|kv)s?|reset"
+)
+# What a parameter of such a method or class stands for, by a part of its name. The first match wins.
+MEANINGS = {
+    "batch": r"batch|^b$|bsz|^bs$",
+    "layers": r"layer|depth",
+    "dtype": r"dtype",
+    "device": r"device",
+    "length": r"len|seq|size|capacity",
+    "config": r"config|cfg",
+    "model": r"model",
+}
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How a cache starts: with a method of the model, as a class from its file, or as an empty container."""
+
+    way: Literal["method", "class", "literal"] = "literal"
+    name: str = ""  # of the method or the class
+    arguments: tuple[tuple[str, str], ...] = ()  # each parameter, with its key in `MEANINGS`
+    per_layer: bool = False  # the cache is a list, with one instance of the class for each layer
+    empty: Any = None
+
+    def function(self, module: nn.Module) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(module if self.way == "method" else file_of(module), self.name)
+        return function
+
+    def __str__(self) -> str:
+        if self.way == "literal":
+            return f"starts as {self.empty}"
+        if self.per_layer:
+            return f"starts as a {self.name}() a layer"
+        return f"starts {'with' if self.way == 'method' else 'as'} {self.name}()"
+
+
+def file_of(module: nn.Module) -> object:
+    return sys.modules.get(type(module).__module__, object)
+
+
+def depth_of(module: nn.Module) -> int:
+    """The length of its longest stack, or else of the first that lies deeper."""
+    own = [len(part) for part in module.children() if isinstance(part, nn.ModuleList)]
+    nested = (len(part) for part in module.modules() if isinstance(part, nn.ModuleList))
+    return max(own, default=0) or next(nested, 1)
+
+
+def arguments_for(function: Callable[..., Any]) -> tuple[tuple[str, str], ...]:
+    """A default is left alone, unless it is that of the batch size."""
+    meanings: dict[str, str] = {}
+    for name, default in parameters_of(function).items():
+        for meaning, pattern in MEANINGS.items():
+            if re.search(pattern, name.lower()) and (default is REQUIRED or "batch" in name):
+                meanings.setdefault(name, meaning)
+    return tuple(meanings.items())
+
+
+def by_methods(module: nn.Module) -> Iterator[Opening]:
+    for name in filter(STARTS_A_CACHE.fullmatch, dir(type(module))):
+        if callable(getattr(type(module), name)):
+            yield Opening("method", name, arguments_for(getattr(module, name)))
+
+
+def by_classes(module: nn.Module) -> Iterator[Opening]:
+    for name, kind in vars(file_of(module)).items():
+        if inspect.isclass(kind) and "cache" in name.lower() and not issubclass(kind, type(module)):
+            yield (one := Opening("class", name, arguments_for(kind)))
+            yield replace(one, per_layer=True)
+
+
+def by_containers(module: nn.Module) -> Iterator[Opening]:
+    layers = range(depth_of(module))
+    empties: list[Any] = [[], {}, [None for _ in layers], [{} for _ in layers], [[] for _ in layers]]
+    for empty in empties:
+        yield Opening(empty=empty)
