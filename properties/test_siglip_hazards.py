@@ -1,8 +1,7 @@
 """Ways in which a loss with the right formula still lets its user down."""
 
 from attnspec import assert_within, assume, law
-from attnspec.core.errors import Violation
-from attnspec.kinds.siglip.training import ALIGNED, recall_after_training
+from attnspec.kinds.siglip.training import ALIGNED, DoesNotLearn, recall_after_training
 from attnspec.siglip import siglip_cases
 
 PLAIN = {"lengths": "unit", "float32_scalars": False, "draws": 0}
@@ -30,7 +29,7 @@ def test_training_from_the_modules_own_start_aligns_the_pairs(loss, case):
     paper = loss.batch(case)
     remedy = recall_after_training(loss, case, {name: getattr(paper, name).item() for name in loss.start})
     assume(remedy > ALIGNED)  # otherwise the start is not to blame
-    raise Violation(
+    raise DoesNotLearn(
         f"after training from its own starting values, recall@1 on fresh pairs is {recall:.3f}",
         diagnosis="Start from the paper's values, t = 10 (t′ = log 10) and b = -10. "
         f"With nothing else changed, they reach recall@1 {remedy:.3f}.",

@@ -1,8 +1,8 @@
 """Ranks that each hold a share of the batch train as one process does on all of it."""
 
 from attnspec import law
-from attnspec.kinds.siglip.ranks import rank_cases
-from attnspec.kinds.siglip.ranks_faults import assert_like_one_process
+from attnspec.kinds.siglip.ranks.faults import assert_like_one_process
+from attnspec.kinds.siglip.ranks.loss import rank_cases
 
 
 @law("siglip.rank_loss", rank_cases(needs="ranks", draws=20))

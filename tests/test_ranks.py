@@ -11,7 +11,7 @@ from torch import distributed as dist
 from attnspec.core.errors import AuditError
 from attnspec.core.options import Options
 from attnspec.impl.ring import ring_loss
-from attnspec.kinds.siglip import ranks_faults
+from attnspec.kinds.siglip.ranks import faults
 from attnspec.loading.discovery import discover
 from attnspec.run.bind import bind
 from attnspec.run.check import check
@@ -62,13 +62,13 @@ def test_a_right_loss_passes_however_it_learns_its_rank(function):
 @pytest.mark.parametrize(
     ("faulty", "size", "diagnosis"),
     [
-        (zoo.LocalNegativesOnly, 2, ranks_faults.LOCAL),
-        (zoo.OneHopTooMany, 2, ranks_faults.TWICE),
-        (zoo.GatherWithoutGradient, 2, ranks_faults.DETACHED),
-        (zoo.DividedByGlobalBatch, 2, ranks_faults.FACTOR),
-        (zoo.MatchesInEveryBlock, 2, ranks_faults.LABELLED),
-        (zoo.SameNeighbourEachHop, 3, ranks_faults.STUCK),
-        (zoo.GradientGoesForwards, 3, ranks_faults.ASTRAY),
+        (zoo.LocalNegativesOnly, 2, faults.LOCAL),
+        (zoo.OneHopTooMany, 2, faults.TWICE),
+        (zoo.GatherWithoutGradient, 2, faults.DETACHED),
+        (zoo.DividedByGlobalBatch, 2, faults.FACTOR),
+        (zoo.MatchesInEveryBlock, 2, faults.LABELLED),
+        (zoo.SameNeighbourEachHop, 3, faults.STUCK),
+        (zoo.GradientGoesForwards, 3, faults.ASTRAY),
         (HalvedVisitors, 2, None),
     ],
 )
@@ -96,7 +96,7 @@ def test_a_mishap_on_one_rank_is_reported_and_stops_them_all(mishap, timeout, st
 def test_stuck_ranks_end_when_their_parent_is_killed():
     script = """
 import os, signal, torch.distributed as dist
-from attnspec.kinds.siglip.ranks_group import Group
+from attnspec.kinds.siglip.ranks.group import Group
 def serve(rank, parent):
     if rank:
         os.kill(parent, signal.SIGKILL)

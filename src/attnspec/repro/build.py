@@ -20,7 +20,7 @@ from attnspec.core.subject import Subject
 from attnspec.core.trial import trial
 from attnspec.kinds.decoder.leaks import assert_blind
 from attnspec.kinds.siglip.cases import SiglipCase
-from attnspec.kinds.siglip.ranks_faults import assert_like_one_process
+from attnspec.kinds.siglip.ranks.faults import assert_like_one_process
 from attnspec.kinds.siglip.subject import Loss
 from attnspec.report.model import Check
 from attnspec.repro.decoders import gradient_leak, weights_from_seed

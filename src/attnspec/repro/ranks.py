@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from attnspec.kinds.siglip.cases import SCALARS
-from attnspec.kinds.siglip.ranks_group import Group
-from attnspec.kinds.siglip.ranks_seats import seated
+from attnspec.kinds.siglip.ranks.group import Group
+from attnspec.kinds.siglip.ranks.seats import seated
 from attnspec.repro.program import Program
 from attnspec.repro.recorder import Recorder
 

@@ -17,8 +17,8 @@ from attnspec.inside.modules import evaluating_copy
 from attnspec.inside.weights import awaits_a_call, is_unset
 from attnspec.kinds.siglip import signature
 from attnspec.kinds.siglip.cases import SCALARS, SIZES, WIDTHS, SiglipCase
-from attnspec.kinds.siglip.ranks import RankedLoss
-from attnspec.kinds.siglip.ranks_seats import seated, takes_a_seat
+from attnspec.kinds.siglip.ranks.loss import RankedLoss
+from attnspec.kinds.siglip.ranks.seats import seated, takes_a_seat
 from attnspec.kinds.siglip.signature import Slot, placements
 from attnspec.kinds.siglip.subject import Loss
 from attnspec.kinds.siglip.towers import WithoutTowers, has_towers

@@ -4,11 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from attnspec.core.errors import Violation
 from attnspec.kinds.siglip.cases import SCALARS, Batch, SiglipCase
 from attnspec.kinds.siglip.subject import Loss
 
 FEATURES, NOISE, STEPS, RATE, FRESH_PAIRS = 16, 0.1, 100, 1e-2, 200
 ALIGNED = 1 / 4  # the recall that counts as having learnt
+
+
+class DoesNotLearn(Violation):
+    """Training fails from the module's own start, and succeeds from the paper's."""
 
 
 def recall_after_training(loss: Loss, case: SiglipCase, start: dict[str, float]) -> float:

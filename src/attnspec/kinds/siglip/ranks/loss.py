@@ -17,8 +17,8 @@ from attnspec.core.options import Options
 from attnspec.core.reasons import absent
 from attnspec.core.trial import subject_code
 from attnspec.kinds.siglip.cases import SCALARS, Batch, SiglipCase, siglip_cases
-from attnspec.kinds.siglip.ranks_group import Deadlock, Group, alone
-from attnspec.kinds.siglip.ranks_seats import seated
+from attnspec.kinds.siglip.ranks.group import Deadlock, Group, alone
+from attnspec.kinds.siglip.ranks.seats import seated
 from attnspec.kinds.siglip.subject import Loss, Result
 
 MOST_RANKS = 16

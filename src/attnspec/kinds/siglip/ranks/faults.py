@@ -1,16 +1,16 @@
 """Names the usual faults of a loss across ranks, when one of them gives the numbers that were seen."""
 
-import contextlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from attnspec.core.compare import Bounded, as_float64, assert_within
-from attnspec.core.errors import Discard, Rejected, Violation
+from attnspec.core.errors import Violation
+from attnspec.infer.attempt import attempt
 from attnspec.kinds.siglip.cases import SiglipCase
 from attnspec.kinds.siglip.oracle import softplus
-from attnspec.kinds.siglip.ranks import RankedLoss
+from attnspec.kinds.siglip.ranks.loss import RankedLoss
 
 LOCAL = "Each rank has local negatives only."
 TWICE = "Each rank has a block counted twice."
@@ -23,6 +23,10 @@ FACTOR = "It is off by a factor of the world size."
 TELLING = {"n": 3, "width": 8, "rows": "normal", "lengths": "unit", "t": 3.0, "bias": -1.0, "seed": 0}
 
 
+class RanksDisagree(Violation):
+    """Every rank answered, but together they do not give what one process does."""
+
+
 def assert_like_one_process(loss: RankedLoss, case: SiglipCase) -> None:
     expected, actual = loss.expect_on_ranks(case), loss.on_ranks(case)
     try:
@@ -30,12 +34,14 @@ def assert_like_one_process(loss: RankedLoss, case: SiglipCase) -> None:
             what = "the mean loss" if name == "loss" else f"d{name}"
             assert_within(actual[name], expected[name], f"on {loss.world_size} ranks, {what}")
     except Violation as violation:
-        with contextlib.suppress(Violation, Rejected, Discard):
-            telling = loss.adapt(case.but(**TELLING))
-            faults = fitting(loss, case, actual) & fitting(loss, telling, loss.on_ranks(telling))
-            if len(faults) == 1:
-                violation.evidence["diagnosis"] = faults.pop()
-        raise
+        diagnosis = attempt(lambda: only_fitting(loss, case, actual)).value
+        raise RanksDisagree(str(violation), **violation.evidence, diagnosis=diagnosis) from violation
+
+
+def only_fitting(loss: RankedLoss, case: SiglipCase, actual: dict[str, Tensor]) -> str | None:
+    telling = loss.adapt(case.but(**TELLING))
+    faults = fitting(loss, case, actual) & fitting(loss, telling, loss.on_ranks(telling))
+    return faults.pop() if len(faults) == 1 else None
 
 
 def fitting(loss: RankedLoss, case: SiglipCase, actual: dict[str, Tensor]) -> set[str]:

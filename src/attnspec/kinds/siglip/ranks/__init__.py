@@ -1,0 +1,1 @@
+"""A loss whose batch is spread over `torch.distributed` ranks."""
