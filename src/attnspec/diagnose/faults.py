@@ -40,6 +40,9 @@ class Witness(Generic[T]):
     def wrong(self) -> list[str]:
         return [name for name, (actual, right) in self.results.items() if not right.admits(actual)]
 
+    def only(self, name: str) -> "Witness[T]":
+        return Witness(self.given, {name: self.results[name]})
+
 
 @dataclass(frozen=True)
 class Fault(Generic[T]):

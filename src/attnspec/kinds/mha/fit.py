@@ -13,7 +13,7 @@ from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Undecided
 from attnspec.core.precision import precision_of
 from attnspec.inside.weights import weights_of
-from attnspec.kinds.attention.diagnosis.faults import FAULTS, ROTARY_FAULTS, Fault
+from attnspec.kinds.attention.diagnosis.faults import FAULTS, ROTARY_FAULTS, Slip
 from attnspec.kinds.attention.oracle import Forward
 from attnspec.kinds.mha.cases import MhaCase, Scene
 from attnspec.kinds.mha.declared import declarations
@@ -50,7 +50,7 @@ UNKNOWN = "it fits no known architecture ({}), so only the laws judge it; see do
 @dataclass(frozen=True)
 class Guess:
     design: Design
-    fault: Fault | None = None
+    fault: Slip | None = None
 
     def output(self, scene: Scene, qkv: Weights, weights: Weights) -> Tensor | None:
         inputs, conventions = self.design.inputs(scene, qkv), self.design.conventions

@@ -10,7 +10,7 @@ from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.errors import Violation
 from attnspec.core.trial import trial
 from attnspec.diagnose.faults import reproduces
-from attnspec.kinds.attention.diagnosis.faults import FAULTS, Fault
+from attnspec.kinds.attention.diagnosis.faults import FAULTS, Slip
 from attnspec.kinds.attention.diagnosis.option_faults import OPTION_FAULTS
 from attnspec.kinds.attention.oracle import Forward
 from attnspec.kinds.mha.cases import MhaCase, Scene
@@ -73,12 +73,12 @@ class Formula:
 
     def reproducing(
         self,
-        faults: Sequence[Fault],
+        faults: Sequence[Slip],
         case: MhaCase,
         scene: Scene,
         weights: Weights,
         rows: Tensor | None = None,
-    ) -> list[Fault] | None:
+    ) -> list[Slip] | None:
         """Those that give the module's wrong output, at least in `rows`. None if it is right there."""
         actual, right = self(case, scene, weights), self.expect(scene, weights)
         right = right if rows is None else right.only(rows)

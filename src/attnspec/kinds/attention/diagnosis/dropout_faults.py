@@ -1,17 +1,18 @@
 """The causes behind the failures of the dropout laws, each confirmed on fresh calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnspec.diagnose.boundary import Boundary
-from attnspec.diagnose.faults import FEWEST_WITNESSES, reproduces
+from attnspec.diagnose.faults import FEWEST_WITNESSES, Fault, Results, Witness, diagnosis_of
 from attnspec.infer.attempt import fails
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.diagnosis.explain import explain
-from attnspec.kinds.attention.diagnosis.faults import FAULTS
+from attnspec.kinds.attention.diagnosis.faults import FAULTS, Slip
 from attnspec.kinds.attention.diagnosis.option_faults import OPTION_FAULTS
 from attnspec.kinds.attention.dropout import RATE_RESOLUTION, assert_rate, disjoint_pairs, kept_weights
 from attnspec.kinds.attention.oracle import Forward
@@ -21,6 +22,33 @@ AXES = dict(enumerate(["calls", "samples", "heads", "queries", "keys"]))
 BACKWARD = "On such inputs the forward pass is right. The backward pass is wrong only with dropout."
 RATES = (0.1, 0.3, 0.7)
 MANY: dict[str, Any] = {"batch": 2, "keys": 64, "queries": 256, "width": 64, "value_width": None}
+IGNORED = [slip for slip in (*FAULTS, *OPTION_FAULTS) if slip.name.endswith("ignored")]
+
+
+@dataclass(frozen=True)
+class Survivors:
+    """A call with dropout, and which of its weights were kept."""
+
+    exact: Forward
+    conventions: Mapping[str, str]
+    kept: Tensor
+
+    def unscaled(self) -> Results:
+        return {"output": (self.exact.weights * self.kept) @ self.exact.v}
+
+    def undropped(self) -> Results:
+        return self.unscaled() if (self.kept | self.exact.hidden).all() else {}
+
+    def renormalised(self) -> Results:
+        weights = self.exact.weights * self.kept
+        return {"output": (weights / weights.sum(-1, keepdim=True)).nan_to_num() @ self.exact.v}
+
+
+SURVIVOR_FAULTS = [
+    Fault("Nothing is dropped.", Survivors.undropped),
+    Fault("The weights that survive dropout are not scaled up by 1/(1 - p).", Survivors.unscaled),
+    Fault("Dropped keys leave the denominator too.", Survivors.renormalised),
+]
 
 
 def wrong_rate(attend: Attend, case: AttentionCase, _: Boundary) -> str | None:
@@ -58,28 +86,25 @@ def wrong_survivors(attend: Attend, case: AttentionCase, boundary: Boundary) -> 
     """With one-hot values the output is the weights, so each fault is tried on the keys that were kept."""
     if fails(attend.assert_agrees, undropped := case.but(dropout=0.0)):
         return explain(attend, undropped, boundary)
-    fitting: list[list[str]] = []
-    for seed in range(1, FEWEST_WITNESSES + 1):
-        fresh = case.but(seed=case.seed + seed, keys=case.keys + 8, queries=case.queries and case.rows + 8)
-        inputs = attend.adapt(fresh.but(scores="normal", width=64, value_width=None, grad="")).inputs()
-        inputs = inputs.but(v=torch.eye(*inputs.v.shape[2:]).to(inputs.v).expand_as(inputs.v))
-        output = attend(inputs).output
-        kept = output[..., : inputs.k.shape[2]] != 0
-        expected = attend.expect(inputs, kept=kept)
-        weights, right = expected.exact.weights * kept, expected.output
-        if right.admits(output):
-            fitting.append([BACKWARD] if case.grad else [])
-            continue
-        outputs: dict[str, Tensor] = {
-            "The weights that survive dropout are not scaled up by 1/(1 - p).": weights @ expected.exact.v,
-            "Dropped keys leave the denominator too.": (weights / weights.sum(-1, True)).nan_to_num()
-            @ expected.exact.v,
-        }
-        if (kept | expected.exact.hidden).all():
-            outputs = {"Nothing is dropped.": weights @ expected.exact.v}
-        for fault in (*FAULTS, *OPTION_FAULTS):
-            if fault.name.endswith("ignored"):
-                changed = inputs.but(**fault.changes(inputs))
-                outputs[fault.diagnosis] = Forward(changed, attend.conventions, kept).output
-        fitting.append([why for why, other in outputs.items() if reproduces(other, output, right)])
-    return next((why for why in fitting[0] if all(why in others for others in fitting)), None)
+    witnesses = [survivors(attend, case, seed) for seed in range(1, FEWEST_WITNESSES + 1)]
+    if not any(seen.wrong for seen in witnesses):
+        return BACKWARD if case.grad else None
+    return diagnosis_of([*SURVIVOR_FAULTS, *map(ignoring, IGNORED)], witnesses)
+
+
+def survivors(attend: Attend, case: AttentionCase, seed: int) -> Witness[Survivors]:
+    fresh = case.but(seed=case.seed + seed, keys=case.keys + 8, queries=case.queries and case.rows + 8)
+    inputs = attend.adapt(fresh.but(scores="normal", width=64, value_width=None, grad="")).inputs()
+    inputs = inputs.but(v=torch.eye(*inputs.v.shape[2:]).to(inputs.v).expand_as(inputs.v))
+    output = attend(inputs).output
+    kept = output[..., : inputs.k.shape[2]] != 0
+    expected = attend.expect(inputs, kept=kept)
+    return Witness(Survivors(expected.exact, attend.conventions, kept), {"output": (output, expected.output)})
+
+
+def ignoring(slip: Slip) -> Fault[Survivors]:
+    def results(call: Survivors) -> Results:
+        changed = call.exact.inputs.but(**slip.changes(call.exact.inputs))
+        return {"output": Forward(changed, call.conventions, call.kept).output}
+
+    return Fault(slip.diagnosis, results)

@@ -13,7 +13,9 @@ from attnspec.kinds.attention.oracle import Forward
 
 
 @dataclass(frozen=True)
-class Fault:
+class Slip:
+    """A fault as a change to the oracle, so that functions and modules can both be tried for it."""
+
     name: str
     diagnosis: str
     changes: Callable[[Inputs], dict[str, Any]] = lambda _: {}  # to the inputs of right attention
@@ -27,10 +29,10 @@ class Fault:
             return None
 
 
-def scaled(name: str, wrong: str, scale: Callable[[int, int], float]) -> Fault:
+def scaled(name: str, wrong: str, scale: Callable[[int, int], float]) -> Slip:
     """`scale` takes the head count and the head width."""
     diagnosis = f"The scores are {wrong}."
-    return Fault(name, diagnosis, lambda i: {"scale": scale(i.q.shape[1], i.q.shape[3])})
+    return Slip(name, diagnosis, lambda i: {"scale": scale(i.q.shape[1], i.q.shape[3])})
 
 
 def scores(f: Forward) -> Tensor:
@@ -82,90 +84,88 @@ FAULTS = (
     scaled("scale_head_count", "divided by √(head count), not √(head width)", lambda h, d: h**-0.5),
     scaled("scale_inverted", "multiplied by √(head width), not divided by it", lambda h, d: math.sqrt(d)),
     scaled("scale_ignored", "divided by √(head width), whatever scale was asked for", lambda h, d: d**-0.5),
-    Fault("scale_twice", "The scale is applied twice.", lambda i: {"scale": i.effective_scale**2}),
-    Fault(
+    Slip("scale_twice", "The scale is applied twice.", lambda i: {"scale": i.effective_scale**2}),
+    Slip(
         "scale_length",
         "The scores are divided by √(sequence length), not √(head width).",
         lambda i: {"scale": i.k.shape[2] ** -0.5},
     ),
-    Fault(
+    Slip(
         "scale_after_softmax",
         "The scale is applied after the softmax, not before it.",
         result=lambda f: (scores(f) / f.inputs.effective_scale).softmax(-1) @ f.v * f.inputs.effective_scale,
     ),
-    Fault(
+    Slip(
         "merged_without_transpose",
         "The heads are merged by a reshape with no transpose, which mixes positions with heads.",
         result=lambda f: remerged(f.output),
     ),
-    Fault(
+    Slip(
         "split_without_transpose",
         "The heads are split by a reshape with no transpose, which mixes positions with heads.",
         lambda i: {"q": resplit(i.q), "k": resplit(i.k), "v": resplit(i.v)},
     ),
-    Fault(
+    Slip(
         "never_transposed",
         "The heads are split and merged by reshapes with no transpose, which mixes positions with heads.",
         lambda i: {"q": resplit(i.q), "k": resplit(i.k), "v": resplit(i.v)},
         lambda f: remerged(f.output),
     ),
-    Fault(
+    Slip(
         "keys_reshaped",
         "The keys are reshaped where they should be transposed.",
         lambda i: {"k": i.k.reshape(i.k.mT.shape).mT},
     ),
-    Fault(
+    Slip(
         "softmax_over_queries",
         "The softmax runs over the queries, not over the keys.",
         result=lambda f: scores(f).softmax(-2).nan_to_num() @ f.v,
     ),
-    Fault(
+    Slip(
         "softmax_over_heads",
         "The softmax runs over the heads, not over the keys.",
         result=lambda f: scores(f).softmax(1).nan_to_num() @ f.v,
     ),
-    Fault(
+    Slip(
         "softmax_twice",
         "The softmax is applied twice.",
         result=lambda f: f.weights.masked_fill(f.hidden, -math.inf).softmax(-1) @ f.v,
     ),
-    Fault("weights_transposed", "The weights are transposed.", result=lambda f: f.weights.mT @ f.v),
-    Fault(
+    Slip("weights_transposed", "The weights are transposed.", result=lambda f: f.weights.mT @ f.v),
+    Slip(
         "masked_after_softmax",
         "Hidden keys are zeroed after the softmax, so they still count in its sum.",
         result=lambda f: (unmasked(f).softmax(-1) * f.visible) @ f.v,
     ),
-    Fault(
+    Slip(
         "masked_with_zero",
         "Hidden scores are set to 0, not to -inf.",
         result=lambda f: (unmasked(f) * f.visible).softmax(-1) @ f.v,
     ),
-    Fault("keys_and_values_swapped", "The keys and values are swapped.", lambda i: {"k": i.v, "v": i.k}),
-    Fault("causal_ignored", "The causal rule is not applied.", lambda _: {"causal": False}),
-    Fault("mask_ignored", "The mask is not applied.", lambda _: {"mask": None, "bias": None}),
-    Fault("padding_ignored", "The padding is not applied.", lambda _: {"padding": None}),
-    Fault("edge_too_late", "The edge is off by one: query i also sees key i+1.", edge(1)),
-    Fault("edge_too_early", "The edge is off by one: no query sees its own key.", edge(-1)),
-    Fault(
+    Slip("keys_and_values_swapped", "The keys and values are swapped.", lambda i: {"k": i.v, "v": i.k}),
+    Slip("causal_ignored", "The causal rule is not applied.", lambda _: {"causal": False}),
+    Slip("mask_ignored", "The mask is not applied.", lambda _: {"mask": None, "bias": None}),
+    Slip("padding_ignored", "The padding is not applied.", lambda _: {"padding": None}),
+    Slip("edge_too_late", "The edge is off by one: query i also sees key i+1.", edge(1)),
+    Slip("edge_too_early", "The edge is off by one: no query sees its own key.", edge(-1)),
+    Slip(
         "edge_too_early_but_first",
         "The edge is off by one: only the first query sees its own key.",
         strictly_past,
     ),
-    Fault(
+    Slip(
         "bias_scaled",
         "The bias is added before the scale, which shrinks it too.",
         lambda i: {"bias": None if i.bias is None else i.bias * i.effective_scale},
     ),
-    Fault(
+    Slip(
         "bias_negated",
         "The bias has the wrong sign.",
         lambda i: {"bias": None if i.bias is None else torch.neg(i.bias)},
     ),
-    Fault("heads_cycled", "KV heads are shared as 0,1,0,1, not as 0,0,1,1.", regrouped(cycled, cycled)),
-    Fault("keys_cycled", "Keys are shared as 0,1,0,1, but values as 0,0,1,1.", regrouped(cycled, in_blocks)),
-    Fault(
-        "values_cycled", "Values are shared as 0,1,0,1, but keys as 0,0,1,1.", regrouped(in_blocks, cycled)
-    ),
+    Slip("heads_cycled", "KV heads are shared as 0,1,0,1, not as 0,0,1,1.", regrouped(cycled, cycled)),
+    Slip("keys_cycled", "Keys are shared as 0,1,0,1, but values as 0,0,1,1.", regrouped(cycled, in_blocks)),
+    Slip("values_cycled", "Values are shared as 0,1,0,1, but keys as 0,0,1,1.", regrouped(in_blocks, cycled)),
 )
 
 # Rotary faults lie before attention, so each diagnosis stands with the fields of `Rotary` that it changes.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnspec.diagnose.roundings import ROUNDINGS
-from attnspec.kinds.attention.diagnosis.faults import Fault, scores, unmasked
+from attnspec.kinds.attention.diagnosis.faults import Slip, scores, unmasked
 from attnspec.kinds.attention.diagnosis.option_faults import changed, mixed
 from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.attention.oracle import Forward
@@ -17,17 +17,17 @@ NO_MAXIMUM = "No maximum is subtracted, so extreme scores overflow or underflow.
 TILES = (16, 32, 64, 128)
 
 
-def rounding_faults(name: str, rounded: Rounding) -> Iterator[Fault]:
+def rounding_faults(name: str, rounded: Rounding) -> Iterator[Slip]:
     def operands(*which: str) -> Callable[[Inputs], dict[str, Tensor]]:
         return lambda inputs: {one: rounded(getattr(inputs, one)) for one in which}
 
-    yield Fault(name, f"The values pass through {name}.", operands("v"))
-    yield Fault(name, f"The queries and keys pass through {name}.", operands("q", "k"))
-    yield Fault(name, f"The queries, keys and values pass through {name}.", operands("q", "k", "v"))
+    yield Slip(name, f"The values pass through {name}.", operands("v"))
+    yield Slip(name, f"The queries and keys pass through {name}.", operands("q", "k"))
+    yield Slip(name, f"The queries, keys and values pass through {name}.", operands("q", "k", "v"))
     yield changed("bias", f"The bias passes through {name}.", lambda bias, _: rounded(bias))
-    yield Fault(name, f"The scores pass through {name}.", result=lambda f: mixed(f, rounded(unmasked(f))))
-    yield Fault(name, f"The weights pass through {name}.", result=lambda f: rounded(f.weights) @ f.v)
-    yield Fault(name, f"The output passes through {name}.", result=lambda f: rounded(f.output))
+    yield Slip(name, f"The scores pass through {name}.", result=lambda f: mixed(f, rounded(unmasked(f))))
+    yield Slip(name, f"The weights pass through {name}.", result=lambda f: rounded(f.weights) @ f.v)
+    yield Slip(name, f"The output passes through {name}.", result=lambda f: rounded(f.output))
 
 
 def shifted_by(f: Forward, top: Tensor) -> Tensor:
@@ -48,9 +48,9 @@ def online(f: Forward, tile: int, *, output_decays: bool) -> Tensor:
 
 def family(
     words: str, constants: tuple[float, ...], result: Callable[[Forward, float], Tensor]
-) -> list[Fault]:
-    def member(constant: float) -> Fault:
-        return Fault(words, words.format(constant), result=lambda f: result(f, constant))
+) -> list[Slip]:
+    def member(constant: float) -> Slip:
+        return Slip(words, words.format(constant), result=lambda f: result(f, constant))
 
     return [member(constant) for constant in constants]
 
@@ -98,22 +98,22 @@ NUMERIC_FAULTS = (
         TILES,
         lambda f, tile: online(f, int(tile), output_decays=True),
     ),
-    Fault(
+    Slip(
         "maximum_from_zero",
         "The row maximum starts at zero, so a row of very low scores underflows.",
         result=lambda f: shifted_by(f, f.peak.clamp(min=0)),
     ),
-    Fault(
+    Slip(
         "no_maximum",
         NO_MAXIMUM,
         result=lambda f: shifted_by(f, torch.zeros_like(f.peak)),
     ),
-    Fault(
+    Slip(
         "maximum_of_head",
         "One maximum serves all rows, so a row far below it underflows.",
         result=lambda f: shifted_by(f, f.peak.amax(-2, keepdim=True)),
     ),
-    Fault(
+    Slip(
         "maximum_of_hidden",
         "The row maximum includes hidden keys, so a large one underflows the rest.",
         result=lambda f: shifted_by(f, unmasked(f).amax(-1, keepdim=True)),

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnspec.kinds.attention.diagnosis.faults import Fault
+from attnspec.kinds.attention.diagnosis.faults import Slip
 from attnspec.kinds.attention.inputs import Inputs, Window
 from attnspec.kinds.attention.oracle import Forward
 
 
-def without(option: str, diagnosis: str) -> Fault:
-    return Fault(f"{option}_ignored", diagnosis, lambda _: {option: None})
+def without(option: str, diagnosis: str) -> Slip:
+    return Slip(f"{option}_ignored", diagnosis, lambda _: {option: None})
 
 
-def changed(option: str, diagnosis: str, change: Callable[[Any, Inputs], Any]) -> Fault:
+def changed(option: str, diagnosis: str, change: Callable[[Any, Inputs], Any]) -> Slip:
     """`change` takes the option's value, and applies only where the option is given."""
-    return Fault(
+    return Slip(
         option, diagnosis, lambda i: {} if (x := getattr(i, option)) is None else {option: change(x, i)}
     )
 
@@ -62,11 +62,11 @@ def biased(f: Forward) -> Tensor:
 
 
 OPTION_FAULTS = (
-    Fault("always_causal", "The causal rule is applied though it is off.", lambda _: {"causal": True}),
-    Fault("bottom_right", "The edge starts from the bottom right corner, not the top left.", other_corner),
-    Fault("top_left", "The edge starts from the top left corner, with no offset.", lambda _: {"offset": 0}),
-    Fault("uniform", "Every visible key gets the same weight.", lambda _: {"scale": 0.0, "bias": None}),
-    Fault(
+    Slip("always_causal", "The causal rule is applied though it is off.", lambda _: {"causal": True}),
+    Slip("bottom_right", "The edge starts from the bottom right corner, not the top left.", other_corner),
+    Slip("top_left", "The edge starts from the top left corner, with no offset.", lambda _: {"offset": 0}),
+    Slip("uniform", "Every visible key gets the same weight.", lambda _: {"scale": 0.0, "bias": None}),
+    Slip(
         "scale_value_width",
         "The scores are divided by √(value width), not √(head width).",
         lambda i: {"scale": i.v.shape[3] ** -0.5},
@@ -76,22 +76,22 @@ OPTION_FAULTS = (
     changed(
         "scale", "The scores are divided by the scale, not multiplied.", lambda scale, _: 1 / (scale or 1)
     ),
-    Fault(
+    Slip(
         "scale_padded_width",
         "The default scale uses the head width after padding to a multiple of 8.",
         lambda i: {"scale": i.scale or (math.ceil(i.q.shape[3] / 8) * 8) ** -0.5},
     ),
-    Fault(
+    Slip(
         "first_values",
         "Every sample reads the first sample's values.",
         lambda i: {"v": i.v[:1].expand_as(i.v)},
     ),
-    Fault("mask_or_padding", "A key is visible if either the mask or the padding admits it.", either),
+    Slip("mask_or_padding", "A key is visible if either the mask or the padding admits it.", either),
     changed("mask", "The mask is inverted.", lambda mask, _: ~mask),
     changed("mask", "The mask is transposed.", lambda mask, _: mask.mT),
     changed("mask", "Every head uses the first head's mask.", lambda mask, _: mask[:, :1]),
     changed("mask", "Every sample uses the first sample's mask.", lambda mask, _: mask[:1]),
-    Fault("mask_added", "A boolean mask is added to the scores as 1 and 0.", as_bias),
+    Slip("mask_added", "A boolean mask is added to the scores as 1 and 0.", as_bias),
     changed(
         "bias",
         "A finite bias far below zero hides its key.",
@@ -120,13 +120,11 @@ OPTION_FAULTS = (
     changed("window", "The window reaches one key too far ahead.", widened(0, 1)),
     changed("window", "The window lacks its rightmost key.", widened(0, -1)),
     changed("window", "The window's sides are swapped.", lambda window, _: window[::-1]),
-    Fault("window", "The window's left edge counts from the top left corner.", left_edge_from_top_left),
+    Slip("window", "The window's left edge counts from the top left corner.", left_edge_from_top_left),
     without("softcap", "The cap is not applied."),
     changed("softcap", "The cap comes before the scale.", lambda cap, i: cap * abs(i.effective_scale) or cap),
-    Fault(
-        "cap_after_bias", "The cap squeezes the bias too.", result=lambda f: mixed(f, capped(f, biased(f)))
-    ),
-    Fault(
+    Slip("cap_after_bias", "The cap squeezes the bias too.", result=lambda f: mixed(f, capped(f, biased(f)))),
+    Slip(
         "cap_after_mask",
         "The cap comes after the mask, which turns -inf into a finite score.",
         result=lambda f: capped(f, biased(f).masked_fill(f.hidden, -math.inf)).softmax(-1) @ f.v,
@@ -136,5 +134,5 @@ OPTION_FAULTS = (
     changed(
         "sinks", "The sink is multiplied by the scale.", lambda sinks, i: sinks.double() * i.effective_scale
     ),
-    Fault("zeros", "The output is zero.", result=lambda f: torch.zeros_like(f.output)),
+    Slip("zeros", "The output is zero.", result=lambda f: torch.zeros_like(f.output)),
 )

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from attnspec.core.compare import Bounded
-from attnspec.core.errors import Discard, Misshapen, Rejected
-from attnspec.core.trial import trial
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.diagnoser import ample_sizes
-from attnspec.diagnose.faults import reproduces
+from attnspec.diagnose.faults import Fault, Witness, reproduces
+from attnspec.infer.attempt import attempt
 from attnspec.kinds.attention import values
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.diagnosis.backward_faults import WrongWay, recomputed
-from attnspec.kinds.attention.diagnosis.faults import Fault
+from attnspec.kinds.attention.diagnosis.faults import Slip
 from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.attention.oracle import Forward, Upstream
 from attnspec.kinds.attention.subject import Attend
@@ -27,34 +25,17 @@ InputsOf = Callable[[AttentionCase], Inputs]
 
 
 @dataclass(frozen=True)
-class Witness:
-    """One call of the subject, with what it should have returned."""
+class Call:
+    """What the subject was given, and the oracle's reading of it."""
 
     inputs: Inputs
     conventions: Mapping[str, str]
     expected: Expected
     upstream: Upstream | None
-    results: dict[str, tuple[Tensor, Bounded]]
 
-    @property
-    def wrong(self) -> set[str]:
-        return {name for name, (actual, right) in self.results.items() if not right.admits(actual)}
-
-    def fits(self, name: str, other: Tensor | None) -> bool:
-        return reproduces(other, *self.results[name])
-
-    def agrees_with(self, fault: Fault) -> bool:
-        """Whether the fault gives the subject's output here, be that right or wrong."""
-        (actual, right), other = self.results["output"], fault.output(self.inputs, self.conventions)
-        if other is None or other.shape != actual.shape:
-            return False
-        if not actual.isfinite().all():
-            return not other.isfinite().all()
-        return right.admits(other) if right.admits(actual) else self.fits("output", other)
-
-    def gradients_under(self, fault: Fault, saved: bool) -> dict[str, Tensor]:
+    def gradients_under(self, slip: Slip, saved: bool) -> dict[str, Tensor]:
         """`saved`: as in flash kernels, the weights are recomputed from the right row sums."""
-        changes = fault.changes(self.inputs)
+        changes = slip.changes(self.inputs)
         if not changes:
             return {}
         return self.gradients_by(
@@ -70,25 +51,39 @@ class Witness:
         return {}
 
 
+def in_the_output(slip: Slip) -> Fault[Call]:
+    return Fault(slip.diagnosis, lambda call: {"output": slip.output(call.inputs, call.conventions)})
+
+
+def agrees(fault: Fault[Call], seen: Witness[Call]) -> bool:
+    """Whether the fault gives the subject's output here, be that right or wrong."""
+    (actual, right), other = seen.results["output"], fault.results(seen.given)["output"]
+    if other is None or other.shape != actual.shape:
+        return False
+    if not actual.isfinite().all():
+        return not other.isfinite().all()
+    return right.admits(other) if right.admits(actual) else reproduces(other, actual, right)
+
+
 def fresh_cases(attend: Attend, case: AttentionCase, boundary: Boundary) -> Iterator[AttentionCase]:
     """Larger and livelier than the counterexample, on which many explanations would agree."""
-    for attempt in range(24):
-        step = attempt % 6 + 1
-        fresh = case.but(seed=case.seed + attempt + 1, grad=case.grad and "all")
-        own_values = attempt >= 12  # a tiny weight shows only where no large one shares its channel
+    for turn in range(24):
+        step = turn % 6 + 1
+        fresh = case.but(seed=case.seed + turn + 1, grad=case.grad and "all")
+        own_values = turn >= 12  # a tiny weight shows only where no large one shares its channel
         if case.values not in ("large", "tiny") and not own_values:
             fresh = fresh.but(values="normal")
-        if case.scores in ("integers", "zero", "one_power_of_two") and attempt < 18:
+        if case.scores in ("integers", "zero", "one_power_of_two") and turn < 18:
             fresh = fresh.but(scores="normal")
         grown = {"width": step + 2, "keys": step + 3, "batch": step % 2 + 1, "kv_heads": step % 3 + 1}
         grown = {name: getattr(case, name) + more - 1 for name, more in grown.items()}
-        if attempt >= 18:  # a small rounding drowns in the bound of a longer sum
+        if turn >= 18:  # a small rounding drowns in the bound of a longer sum
             grown["keys"] = case.keys
         fresh = fresh.but(scale=case.scale and case.scale * (1 + step / 8))
         if case.window:  # a narrow window looks like an edge
             wider = attend.adapt(fresh.but(window=tuple(side and side + step % 3 for side in case.window)))
             fresh = wider if boundary.holds(wider) else fresh
-        square = attempt % 12 >= 6 and case.rows == case.keys  # some faults need as many queries as keys
+        square = turn % 12 >= 6 and case.rows == case.keys  # some faults need as many queries as keys
         queries = None if square else case.rows + step % 3
         room = (
             [("queries", grown["keys"] + case.rows - case.keys + step % 3)] if case.rows > case.keys else []
@@ -96,7 +91,7 @@ def fresh_cases(attend: Attend, case: AttentionCase, boundary: Boundary) -> Iter
         sizes = [*room, *grown.items(), ("queries", queries)]
         if attend.pace == "compiled":  # only shapes that it has already met
             shared = attend.adapt(fresh.but(**ample_sizes(attend, case)))
-            fresh, sizes = shared if attempt % 12 < 6 and attend.takes(shared) else fresh, []
+            fresh, sizes = shared if turn % 12 < 6 and attend.takes(shared) else fresh, []
         for name, size in sizes:
             other = attend.adapt(fresh.but(**{name: size}))
             if attend.takes(other) and boundary.holds(other) and other.work() < 20 * case.work() + 5000:
@@ -104,31 +99,29 @@ def fresh_cases(attend: Attend, case: AttentionCase, boundary: Boundary) -> Iter
         yield fresh
 
 
-def witness(attend: Attend, case: AttentionCase, inputs_of: InputsOf) -> Witness | None:
-    try:
-        with trial(case):
-            inputs, upstream = inputs_of(case), None
-            result, expected = attend(inputs), attend.expect(inputs)
-            results = {n: (result[n], getattr(expected, n)) for n in ("output", *inputs.form.returns)}
-            if case.wrt:
-                flows = {
-                    n: values.upstream(case, x, n) * expected.exact.has_keys for n, (x, _) in results.items()
-                }
-                flows = {n: flow for n, flow in flows.items() if n != "weights"}
-                bounds = expected.gradients(upstream := Upstream(**flows))
-                results |= {f"d{n}": (x, bounds[n]) for n, x in result.gradients(flows).items()}
-    except (Rejected, Discard, Misshapen):
-        return None
-    if (
-        inputs.offset is None
-        and inputs.key_lengths is None
-        and attend.conventions["causal"] == "bottom_right"
-    ):
+def witness(attend: Attend, case: AttentionCase, inputs_of: InputsOf) -> Witness[Call] | None:
+    """None if the subject does not take the case, or answers in another shape."""
+    return attempt(lambda: observed(attend, case, inputs_of(case)), case).value
+
+
+def observed(attend: Attend, case: AttentionCase, inputs: Inputs) -> Witness[Call]:
+    result, expected, upstream = attend(inputs), attend.expect(inputs), None
+    results = {name: (result[name], getattr(expected, name)) for name in ("output", *inputs.form.returns)}
+    if case.wrt:
+        flows = {
+            name: values.upstream(case, actual, name) * expected.exact.has_keys
+            for name, (actual, _) in results.items()
+            if name != "weights"
+        }
+        bounds = expected.gradients(upstream := Upstream(**flows))
+        results |= {f"d{name}": (found, bounds[name]) for name, found in result.gradients(flows).items()}
+    from_the_corner = inputs.offset is None and inputs.key_lengths is None
+    if from_the_corner and attend.conventions["causal"] == "bottom_right":
         inputs = inputs.but(offset=case.keys - case.rows)  # so that a fault can move the edge from there
-    return Witness(inputs, attend.conventions, expected, upstream, results)
+    return Witness(Call(inputs, attend.conventions, expected, upstream), results)
 
 
-def tie_breakers(attend: Attend, case: AttentionCase, boundary: Boundary) -> Iterator[Witness]:
+def tie_breakers(attend: Attend, case: AttentionCase, boundary: Boundary) -> Iterator[Witness[Call]]:
     """Calls of the same form over the whole range of scores, on which the subject may be right or wrong."""
     ample = attend.adapt(
         with_ordinary_scores(case).but(**ample_sizes(attend, case), grad="", values="normal")
