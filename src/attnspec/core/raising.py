@@ -10,8 +10,6 @@ from attnspec.core.reasons import Reason, Source
 INSTALLED = {"site-packages", "dist-packages"}
 SUBJECTS_OF_OURS = ("attnspec.impl", "attnspec.frameworks.onnx")
 LAWS = ("attnspec.properties", "attnspec.golden")
-# These raise for a name or an index that their caller got wrong.
-LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__", "__missing__")
 # Compiled code shows no `raise`, so only its words tell an argument check from shapes that do not fit.
 COMPILED_CHECK = re.compile(
     r"not (be )?(yet )?(implemented|supported)|unsupported|only supports?|does(n't| not) support"
@@ -35,8 +33,7 @@ def is_engine(step: TracebackType) -> bool:
 
 def is_a_raise(step: TracebackType) -> bool:
     """An `assert` compiles to the same instruction."""
-    code = step.tb_frame.f_code
-    return dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS" and code.co_name not in LOOKUPS
+    return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
 
 
 def steps_of(error: BaseException) -> list[TracebackType]:
@@ -66,8 +63,12 @@ def source_of(error: Exception, last: TracebackType, own: list[TracebackType]) -
         return Source.FAULT
     if isinstance(error, NotImplementedError):
         return Source.REFUSAL
-    if is_a_raise(last):  # the engine raises on a subject's behalf what its framework cannot take
-        return Source.REFUSAL if last in own or is_engine(last) else Source.LIBRARY
+    if isinstance(error, AttributeError):  # even where a `__getattr__` raises it
+        return Source.ACCIDENT
+    if is_a_raise(last) and (last in own or is_engine(last)):  # a bridge refuses on its framework's behalf
+        return Source.REFUSAL
+    if is_a_raise(last):  # a container's word that a key or an index is missing checks no argument of ours
+        return Source.ACCIDENT if isinstance(error, LookupError) else Source.LIBRARY
     if not own and not isinstance(error, TypeError):  # the subject is itself compiled, and checks its input
         return Source.REFUSAL
     is_check = isinstance(error, RuntimeError | ValueError) and COMPILED_CHECK.search(str(error))

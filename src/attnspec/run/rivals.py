@@ -22,6 +22,15 @@ def rival_conventions(subject: Subject) -> dict[str, str]:
     return {name: found[name] for name in promised if found.get(name, conventions[name]) != conventions[name]}
 
 
+def overriding(subject: Subject, rival: dict[str, str]) -> tuple[dict[str, str], Subject]:
+    """The settings that give the rival conventions, and the subject under them. One may bring the rest."""
+    first = dict([next(iter(rival.items()))])
+    overridden = bind_again(subject, settings={**subject.options.settings, **first})
+    if rival.items() <= overridden.conventions.items():
+        return first, overridden
+    return rival, bind_again(subject, settings={**subject.options.settings, **rival})
+
+
 def broken_promise(subject: Subject, rival: dict[str, str]) -> str:
     conventions = subject.conventions
     sources = " and ".join(dict.fromkeys(conventions.pinned_by[name].text for name in rival))
@@ -41,7 +50,7 @@ def with_broken_promises(checks: list[Check], laws: list[Law], subject: Subject)
     try:
         if not (rival := rival_conventions(subject)):
             return checks
-        overridden = bind_again(subject, settings={**subject.options.settings, **rival})
+        rival, overridden = overriding(subject, rival)
     except AuditError:
         return checks
 
