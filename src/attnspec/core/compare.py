@@ -52,21 +52,21 @@ def as_float64(tensor: Tensor) -> Tensor:
 def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output") -> float:
     """Raise a `Violation` that names the worst element, or return the worst ratio of error to bound."""
     if actual is None or actual.shape != expected.value.shape:
-        monitor.get().mismatch(actual, expected, what)
         found = "is missing" if actual is None else f"has shape {list(actual.shape)}"
-        raise Misshapen(f"{what} {found}; expected shape {list(expected.value.shape)}")
+        misshapen = Misshapen(f"{what} {found}; expected shape {list(expected.value.shape)}")
+        monitor.get().mismatch(misshapen, actual, expected, what)
+        raise misshapen
     if actual.numel() == 0:
         compared(False)
         return 0.0
     ratios = expected.ratios(actual)
     worst = float(ratios.max())
     if worst > 1:
-        monitor.get().mismatch(actual, expected, what)
         index = tuple(int(i) for i in torch.unravel_index(ratios.argmax(), ratios.shape))
         bound = expected.bound.expand_as(ratios)
         got, wanted, allowed = (float(x.detach()[index]) for x in (actual, expected.value, bound))
         digits = 6 if not abs(got - wanted) < 1e-4 * abs(wanted) else 17
-        raise Violation(
+        violation = Violation(
             f"{what}{list(index) if index else ''} is {got:.{digits}g}; "
             f"expected {wanted:.{digits}g} ± {allowed:.2g}",
             tensor=what,
@@ -75,6 +75,8 @@ def assert_within(actual: Tensor | None, expected: Bounded, what: str = "output"
             actual=shown(actual),
             allowed=shown(bound),
         )
+        monitor.get().mismatch(violation, actual, expected, what)
+        raise violation
     if (running := current_trial.get()) is not None:
         running.worst_ratio = max(running.worst_ratio, worst)
         running.sharp = running.sharp or expected.is_sharp()

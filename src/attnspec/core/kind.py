@@ -32,6 +32,7 @@ class Kind:
     laws: tuple[str, ...]  # modules, or patterns such as `package.test_*`
     probing: str
     diagnoser: str = "attnspec.diagnose.diagnoser:Diagnoser"
+    reproducing: str = "attnspec.repro.reproducing:Reproducing"  # what its scripts need beyond its calls
     generality: int = 0  # the more subjects resemble it, the later it is asked
 
     @property

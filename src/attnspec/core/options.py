@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from attnspec.core.bridges import bridges
 from attnspec.core.errors import AuditError
 from attnspec.core.kind import kinds
 
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 EFFORTS = ("quick", "standard", "deep")
-FRAMEWORKS = ("torch", "numpy", "jax")
+FRAMEWORKS = ("torch", *bridges())
 PACES = ("fast", "compiled", "slow")
 LIKES = ("torch", "flash-attn", "xformers", "jax", "onnx", "transformers")
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from types import TracebackType
 
+from attnspec.core.bridges import bridges
 from attnspec.core.reasons import Reason, Source
 
 INSTALLED = {"site-packages", "dist-packages"}
@@ -27,8 +28,13 @@ def package_of(step: TracebackType) -> str:
     return module_of(step).partition(".")[0]
 
 
+def is_bridge(step: TracebackType) -> bool:
+    return module_of(step) in bridges().values()
+
+
 def is_engine(step: TracebackType) -> bool:
-    return package_of(step) == "attnspec" and not module_of(step).startswith((*SUBJECTS_OF_OURS, *LAWS))
+    is_ours = package_of(step) == "attnspec" and not module_of(step).startswith((*SUBJECTS_OF_OURS, *LAWS))
+    return is_ours or is_bridge(step)
 
 
 def is_a_raise(step: TracebackType) -> bool:
@@ -92,6 +98,8 @@ def is_our_slip(error: BaseException) -> bool:
     last = steps_of(error)[-1]
     if not is_engine(last):
         return False
+    if is_bridge(last) and not is_a_raise(last):  # it raises only for what its framework cannot take
+        return True
     return type(error) is AssertionError or isinstance(error, NameError | AttributeError | KeyError)
 
 

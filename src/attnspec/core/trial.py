@@ -36,8 +36,8 @@ class Monitor:
             f"The audit cannot go on, since {how}. Name the subject as a target to survive that."
         )
 
-    def mismatch(self, actual: torch.Tensor | None, expected: Any, what: str) -> None:
-        """A comparison is about to fail."""
+    def mismatch(self, violation: Violation, actual: torch.Tensor | None, expected: Any, what: str) -> None:
+        """A comparison failed, and is about to raise `violation`."""
 
 
 @dataclass

@@ -158,7 +158,7 @@ class Recorder(Monitor):
                 self.learn(opened, program.define("cache", program.spell(opened)))
             return opened
 
-    def mismatch(self, actual: Tensor | None, expected: Bounded, what: str) -> None:
+    def mismatch(self, violation: Any, actual: Tensor | None, expected: Bounded, what: str) -> None:
         program = self.program
         if actual is None or not (program.knows(actual) or program.knows(expected.value)):
             self.comparison = None
