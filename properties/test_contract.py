@@ -82,7 +82,7 @@ def lost_sizes(subject, contract):
 def test_it_still_takes_all_that_it_was_pinned_to(subject, contract):
     required = set(subject.options.require)
     losses = [
-        f"{name} is required, but has no known role" for name in contract.unexercised if name in required
+        f"{name} is required, but was not exercised" for name in contract.unexercised if name in required
     ]
     if "takes" in subject.options.settings:
         losses += [*lost_roles(subject, contract), *flipped_conventions(subject)]

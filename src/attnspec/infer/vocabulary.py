@@ -76,8 +76,15 @@ NAMES = {
     "return_attn_weights return_attention_weights",
     "lse": "return_lse return_softmax_lse return_logsumexp return_attn_probs return_residual",
     # Contrastive losses
-    "temperature": "temperature temp tau t t_prime tprime log_t logt log_temp log_temperature log_tau "
-    "logit_scale log_logit_scale log_scale scale",
+    "temperature": "temperature temp tau t logit_scale scale",
+    "log_temperature": "log_temperature log_temp log_t logt log_tau t_prime tprime temperature_log "
+    "log_logit_scale logit_scale_log log_scale",
+    "chunk_size": "chunk chunk_size chunksize block block_size blocksize tile tile_size tilesize chunks "
+    "num_chunks n_chunks",
+    "normalise": "normalize normalise l2_normalize l2_normalise l2_norm do_normalize normalize_features "
+    "normalize_embeddings normalize_inputs",
+    "tower_word": "img image txt text vision zimg ztxt",
+    "loss_word": "loss criterion contrastive nce infonce xent ntxent siglip",
     "logit_bias": "bias b logit_bias",
     "rank": "rank _rank global_rank world_rank local_rank",
     "world_size": "world_size _world_size worldsize world num_ranks n_ranks num_replicas",

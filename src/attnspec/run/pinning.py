@@ -18,7 +18,8 @@ def pinned_lines(subject: Subject) -> Iterator[Line]:
     for role in contract.roles:
         yield Line(f"role.{role.name}", role.value, origin(role.because))
     for parameter in contract.unexercised:
-        yield Line(f"role.{parameter}", NO_ROLE, "not exercised")
+        if parameter not in subject.roles.values():
+            yield Line(f"role.{parameter}", NO_ROLE, "not exercised")
     for choice in contract.conventions:
         yield Line(choice.name, choice.value, origin(choice.because))
     if "pace" in subject.choices and "pace" not in subject.conventions:

@@ -13,7 +13,7 @@ from attnspec.infer.signatures import REQUIRED, parameters_of, signature_of
 from attnspec.infer.vocabulary import names
 from attnspec.kinds.siglip.towers import has_towers
 
-VOCABULARY = {"temperature": names("temperature"), "bias": names("logit_bias")}
+VOCABULARY = {"temperature": names("temperature", "log_temperature"), "bias": names("logit_bias")}
 TOWER = re.compile(r"(z_?)?(img|image|txt|text|vision)", re.IGNORECASE)
 CHUNK = re.compile(r"(chunk|block|tile)(_?size)?|((num|n)_)?chunks", re.IGNORECASE)
 QUERY = re.compile(r"(x?q|quer(y|ies))(_|$)", re.IGNORECASE)
