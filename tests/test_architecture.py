@@ -13,8 +13,8 @@ LAYERS = [
     "search",
     "diagnose",
     "frameworks",
-    "kinds",
     "repro",
+    "kinds",
     "run",
     "vectors",
 ]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attnspec.loading.discovery import laws_for
 from attnspec.repro import with_reproducers
+from attnspec.repro.build import reproducing
 from attnspec.repro.script import loading
 from attnspec.run.inline import like_a_worker
 from gallery import ROOT
@@ -34,5 +35,6 @@ def outcome(entry, check):
         return None, f"no script: {check.counterexample['no_reproducer']}"
     if ending(script) is None:
         return script, "passes on the fault"
-    error = ending(script.replace(loading(target, subject)[0], loading(twin, subject)[0]))
+    kind = reproducing(subject)
+    error = ending(script.replace(loading(target, kind)[0], loading(twin, kind)[0]))
     return script, error and f"fails on the twin: {error!r}"

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnspec.core.backward import differentiate
-from attnspec.core.trial import subject_code
+from attnspec.core.trial import monitor, subject_code
 
 
 class Source(torch.autograd.Function):
@@ -34,27 +35,39 @@ class Returned:
 
     def gradients(self, upstream: Mapping[int, Tensor]) -> dict[str, Tensor]:
         """The gradient of each leaf, given those of some results. A missing one is zero."""
-        live = {index: gradient for index, gradient in upstream.items() if self.tensors[index].requires_grad}
-        found: tuple[Tensor | None, ...] = (None,) * len(self.leaves)
-        if live and self.leaves:
-            outputs = [self.tensors[index] for index in live]
-            with subject_code(), torch.enable_grad():
-                source = Source.apply(tuple(live.values()), *outputs)  # type: ignore[no-untyped-call]
-                found = differentiate(source, list(self.leaves.values()))
-        return {
-            name: torch.zeros_like(leaf) if gradient is None else gradient
-            for (name, leaf), gradient in zip(self.leaves.items(), found, strict=True)
-        }
+        outputs, flows = [self.tensors[index] for index in upstream], list(upstream.values())
+        leaves = list(self.leaves.values())
+        found = monitor.get().backward(partial(pull_back, outputs, flows, leaves), outputs, flows, leaves)
+        return dict(zip(self.leaves, found, strict=True))
+
+
+def pull_back(outputs: list[Tensor], upstream: list[Tensor], leaves: list[Tensor]) -> list[Tensor]:
+    live = [index for index, output in enumerate(outputs) if output.requires_grad]
+    found: tuple[Tensor | None, ...] = (None,) * len(leaves)
+    if live and leaves:
+        flows = tuple(upstream[index] for index in live)
+        with subject_code(), torch.enable_grad():
+            source = Source.apply(flows, *(outputs[index] for index in live))  # type: ignore[no-untyped-call]
+            found = differentiate(source, leaves)
+    return [torch.zeros_like(leaf) if one is None else one for leaf, one in zip(leaves, found, strict=True)]
+
+
+def directly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return monitor.get().call(function, function, args, kwargs)
 
 
 def invoke(
-    function: Callable[..., Any], arguments: Mapping[str, Any], positional: int, wrt: Collection[str] = ()
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    positional: int,
+    wrt: Collection[str] = (),
+    through: Callable[..., Any] = directly,
 ) -> Returned:
-    """Pass the first `positional` arguments by position and the rest by name."""
+    """Pass the first `positional` arguments by position and the rest by name, perhaps `through` a bridge."""
     leaves = {name: arguments[name].requires_grad_() for name in wrt}
     items = list(arguments.items())
     with subject_code(arguments), torch.set_grad_enabled(bool(leaves)):
-        result = function(*(value for _, value in items[:positional]), **dict(items[positional:]))
+        result = through(function, *(value for _, value in items[:positional]), **dict(items[positional:]))
     return Returned(tensors_in(result), leaves)
 
 

@@ -1,7 +1,7 @@
 """One case's encounter with a subject: the only door through which the subject's code runs."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -17,15 +17,28 @@ from attnspec.core.raising import is_our_slip, reason_for
 from attnspec.core.reasons import Source
 
 LARGEST_SHOWN = 64  # elements of one tensor
+Tensors = list[torch.Tensor]
 
 
 class Monitor:
-    """Told what is about to run. Workers use it to survive crashes and hangs."""
+    """Told what is about to run. Workers use it to survive crashes and hangs, and reproducers to record."""
 
     def starting(self, case: Case) -> None: ...
 
     def calling(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+    def call(
+        self, callee: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Call `callee`, which is the subject or a copy of it, by way of `run`."""
+        return run(*args, **kwargs)
+
+    def backward(
+        self, run: Callable[[], Tensors], outputs: Tensors, upstream: Tensors, leaves: Tensors
+    ) -> Tensors:
+        """The gradients of `leaves`, which `run` finds from those of `outputs`."""
+        return run()
 
     def make(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """Call a method or class of the subject's that starts a cache."""

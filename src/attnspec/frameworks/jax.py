@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import torch
 
 
-def bridged(function: Callable[..., Any], tell: Callable[[str], object] = print) -> Callable[..., Any]:
+def bridged(function: Callable[..., Any], tell: Callable[[str], object]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
@@ -34,12 +34,26 @@ def bridged(function: Callable[..., Any], tell: Callable[[str], object] = print)
 class ThroughJax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Callable[..., Any], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results, ctx.pull_back = jax.vjp(function, *map(to_array, tensors))
+        results, ctx.pull_back = differentiating(jax.vjp, function, *map(to_array, tensors))
         return tuple(map(to_tensor, results))
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        return None, *map(to_tensor, ctx.pull_back([to_array(x) for x in upstream]))
+        return None, *map(to_tensor, differentiating(ctx.pull_back, [to_array(x) for x in upstream]))
+
+
+def differentiating(step: Callable[..., Any], *args: Any) -> Any:
+    """JAX strips its own lines from a traceback, so what it refuses would look like a slip in this file."""
+    try:
+        return step(*args)
+    except Exception as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:
+            raise NotImplementedError(f"JAX cannot differentiate it: {error}") from error
+        raise
+
+
+def is_array(x: object) -> bool:
+    return isinstance(x, jax.Array)
 
 
 def to_array(x: torch.Tensor) -> jax.Array:

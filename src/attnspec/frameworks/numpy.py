@@ -6,18 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 
+HELD_BY_TORCH = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
-def bridged(function: Callable[..., Any], tell: Callable[[str], object] = print) -> Callable[..., Any]:
+
+def bridged(function: Callable[..., Any], tell: Callable[[str], object]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         dtype = next(x.dtype for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
 
         def to_tensor(x: Any) -> Any:
             if isinstance(x, dict | tuple | list):
                 return [to_tensor(part) for part in (x.values() if isinstance(x, dict) else x)]
-            if not isinstance(x, np.ndarray | np.generic | float):
+            if not is_array(x) or np.asarray(x).dtype not in HELD_BY_TORCH:
                 return None
             x = np.asarray(x)
-            tensor = torch.from_numpy(x.copy() if min(x.strides, default=0) < 0 else x)
+            can_share = all(stride >= 0 and stride % x.itemsize == 0 for stride in x.strides)
+            tensor = torch.from_numpy(x if can_share else x.copy())
             if x.ndim and tensor.dtype == torch.float64 != dtype:  # one np.sqrt(d) promotes everything
                 tell(f"For {dtype} inputs it returns float64 arrays, which were rounded to that dtype.")
                 return tensor.to(dtype)
@@ -30,6 +33,14 @@ def bridged(function: Callable[..., Any], tell: Callable[[str], object] = print)
 
 
 def to_array(x: Any) -> Any:
-    if getattr(x, "dtype", None) is torch.bfloat16:
+    if not isinstance(x, torch.Tensor):
+        return x
+    if x.dtype is torch.bfloat16:
         raise TypeError("NumPy has no bfloat16")
-    return x.detach().numpy() if isinstance(x, torch.Tensor) else x
+    if not x.is_cpu:
+        raise TypeError("NumPy arrays are on the CPU; leave out --device")
+    return x.detach().numpy()
+
+
+def is_array(x: object) -> bool:
+    return isinstance(x, np.ndarray | np.generic | float)

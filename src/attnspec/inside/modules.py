@@ -14,6 +14,7 @@ from attnspec.core.options import DTYPES, Options
 from attnspec.core.precision import Precision, precision_of
 from attnspec.core.reasons import by_user
 from attnspec.core.subject import Subject
+from attnspec.core.trial import monitor
 from attnspec.infer.attempt import refusal, restrict_sizes, takes_no_call
 from attnspec.inside.copies import copy_of, drop_history
 from attnspec.inside.rehearsal import Rehearsal
@@ -84,7 +85,7 @@ class ModuleSubject(Subject):
             drop_history(module)
         if self.rehearsal:
             return self.rehearsal.call(module, args, kwargs, stateful=stateful)
-        return module(*args, **kwargs)
+        return monitor.get().call(module, module, args, kwargs)
 
     def copy_in(self, dtype: str) -> nn.Module:
         if dtype not in self.copies:

@@ -1,24 +1,27 @@
 """Brings a script's copy of a module to the state in which the audit called it."""
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from attnspec.inside.weights import weights_of
 from attnspec.repro.program import Program, Unwritable, frozen, plain
+
+if TYPE_CHECKING:
+    from attnspec.repro.reproducing import Reproducing
 
 
 class Models:
-    def __init__(self, program: Program, subject: Any, fresh: Any) -> None:
-        self.program, self.subject, self.fresh = program, subject, fresh
+    def __init__(self, program: Program, kind: "Reproducing") -> None:
+        self.program, self.kind, self.subject, self.fresh = program, kind, kind.subject, kind.fresh
         self.states: dict[str, dict[str, Any]] = {}  # of each copy in the script
 
     def name(self, callee: Any) -> str | None:
         """The script's name for `callee`, or None if its results count as constants."""
         if not isinstance(callee, nn.Module):
             return "subject"
-        if self.measures_noise(callee):
+        if self.kind.only_sizes_a_bound(callee):
             return None
         program = self.program
         if not program.knows(callee):
@@ -29,14 +32,14 @@ class Models:
             copied = f"copy_of({place('subject', path)})" + "".join(f".to({to})" for to in moves)
             program.call_it(callee, name := program.define("model", copied))
             self.states[name] = self.numbers(origin)
-            for at, weight in self.weights(callee).items():
+            for at, weight in self.kind.weights(callee).items():
                 if is_lazy(dict(origin.named_parameters()).get(at, weight)):
                     program.do(f"{place(name, at)}.materialize({tuple(weight.shape)})")
         known = self.states[name := program.spell(callee)()]
         if known.get("training") != callee.training:
             program.do(f"{name}.{'train' if callee.training else 'eval'}()")
         known["training"] = callee.training
-        for path, value in (self.numbers(callee) | self.weights(callee)).items():
+        for path, value in (self.numbers(callee) | self.kind.weights(callee)).items():
             if isinstance(value, Tensor):
                 self.load(name, path, value, known)
             elif known.get(path, value) != value:
@@ -63,28 +66,28 @@ class Models:
             known[f"{path} requires grad"] = True
             self.program.do(f"{at}.requires_grad_()")
 
-    def measures_noise(self, module: nn.Module) -> bool:
-        """A decoder's jittered copies only size a bound, which the script states as a number."""
-        if self.subject.kind != "decoder":
-            return False
-        pairs = zip(weights_of(module).values(), weights_of(self.subject.module).values(), strict=True)
-        return not all(ours.equal(theirs.to(ours.dtype)) for ours, theirs in pairs)
+    def maker(self, function: Any) -> str:
+        """The script's name for a method of the subject's, or for a class that its file holds or imports."""
+        if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+            return f"{self.name(owner) or 'subject'}.{function.__name__}"
+        if hasattr(sys.modules.get(type(self.fresh).__module__), function.__name__):
+            return f"sys.modules[type(subject).__module__].{function.__name__}"
+        return f"importlib.import_module({function.__module__!r}).{function.__qualname__}"
 
-    def weights(self, module: nn.Module) -> dict[str, Tensor]:
-        """The tensors that the audit writes. A decoder's come from a seed, unless they had no values."""
-        if self.subject.kind == "siglip":
-            slots = (slot for slot in self.subject.slots.values() if slot.owned and not slot.number)
-            return {slot.name: getattr(*slot.holder(module)) for slot in slots}
-        if self.subject.kind == "decoder":
-            return {name: module.get_parameter(name) for name in self.subject.filled}
-        return dict(weights_of(module)) if self.subject.kind == "mha" else {}
+    def name_part(self, value: Any) -> None:
+        """Name an argument that the subject itself supplies: a copy of it, or something like its config."""
+        if isinstance(value, nn.Module):
+            self.name(value)
+        elif hasattr(value, "__dict__") and not isinstance(value, Tensor):
+            for name, held in getattr(self.fresh, "__dict__", {}).items():
+                if type(held).__qualname__ == type(value).__qualname__:
+                    self.program.call_it(value, place("subject", name))
 
     def numbers(self, module: nn.Module) -> dict[str, Any]:
-        """The attributes that the audit may set: dropout rates, and a loss's scalars and chunk size."""
-        kinds = (float, int, type(None)) if self.subject.kind == "siglip" else (float,)
+        """The attributes that the audit may set."""
         parts = module.named_modules()
         held = {f"{at}.{key}".lstrip("."): value for at, part in parts for key, value in vars(part).items()}
-        return {path: value for path, value in held.items() if type(value) in kinds}
+        return {path: value for path, value in held.items() if type(value) in self.kind.settable}
 
 
 def place(name: str, path: str) -> str:

@@ -3,11 +3,9 @@
 
 import base64
 import copy
+import dis
 import lzma
-import multiprocessing
-import os
 import sys
-import tempfile
 
 import torch
 
@@ -70,72 +68,13 @@ def check(what, actual, expected, allowed):
         sys.exit(f"FAIL: {what} holds {got!r}; expected {wanted!r} +- {room:.2g}")
 
 
-def check_no_gradient(model, tokens, keywords, logits_at, seed, scales, hidden, watched):
-    """Exit if the logits at `watched` send a gradient to the embeddings at `hidden`."""
-
-    def gradient(scale):
-        nudges, copied = [], copy_of(model)
-
-        def nudge(_, given, output):
-            if nudges or not any(ids.equal(tokens) for ids in tensors(given)):
-                return output
-            nudges.append(torch.zeros_like(output, requires_grad=True))
-            return output + nudges[0]
-
-        for part in copied.modules():
-            if isinstance(part, torch.nn.Embedding):
-                part.register_forward_hook(nudge)
-        torch.manual_seed(seed)
-        logits = tensors(copied(tokens, **keywords))[logits_at]
-        flow = scale * torch.randn_like(logits) * watched[..., None]
-        return gradients([logits], [flow], nudges)[0][hidden].double().nan_to_num(0, 0, 0) / scale
-
-    first = gradient(1)
-    # What rounding leaves of terms that cancel changes with the scale. A leak does not.
-    if all((gradient(scale) - first).norm() < first.norm() / 2 for scale in scales):
-        sys.exit(f"FAIL: the logits send a gradient of {first.abs().max():.2g} to hidden tokens")
-
-
-def recall_after_training(
-    loss, scalars, features, noise, steps, rate, fresh_pairs, seed, n, width, normalise
-):
-    """Train two linear towers and the loss's own scalars, and return recall@1 on fresh pairs."""
-    generator, unit = torch.Generator().manual_seed(seed), torch.nn.functional.normalize
-    towers = torch.randn(2, features, width, generator=generator) / features**0.5
-    offsets = torch.randn(2, 1, width, generator=generator) / features**0.5
-
-    def embed(n):
-        drawn = torch.randn(3, n, features, generator=generator)
-        return torch.baddbmm(offsets, drawn[0] + noise * drawn[1:], towers)
-
-    optimizer = torch.optim.Adam([weight.requires_grad_() for weight in (towers, offsets, *scalars)], lr=rate)
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss(*(unit(embed(n), dim=-1) if normalise else embed(n))).backward()
-        optimizer.step()
-    x, y = unit(embed(fresh_pairs), dim=-1)
-    return ((x @ y.T).argmax(-1) == torch.arange(fresh_pairs)).double().mean().item()
-
-
-def on_ranks(functions, timeout):
-    """Run each function as a gloo rank on the loopback interface, and stack their results."""
-
-    def live(rank, folder):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        store = torch.distributed.FileStore(f"{folder}/store", len(functions))
-        torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=len(functions))
-        torch.save([tensor.detach().double() for tensor in functions[rank]()], f"{folder}/{rank}")
-        torch.distributed.barrier()
-
-    with tempfile.TemporaryDirectory() as folder:
-        fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=live, args=(rank, folder)) for rank in range(len(functions))]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join(timeout)
-            rank.kill()
-        if any(rank.exitcode != 0 for rank in ranks):
-            sys.exit("FAIL: a rank raised, crashed or hung")
-        results = [torch.load(f"{folder}/{rank}") for rank in range(len(ranks))]
-    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+def is_on_purpose(error):
+    """Whether the subject refused with a `raise` or an `assert` of its own, which is no accident."""
+    step = error.__traceback__
+    while step.tb_next:
+        step = step.tb_next
+    code = step.tb_frame.f_code
+    raised = dis.opname[code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+    is_lookup = code.co_name in ("__getattr__", "__getattribute__", "__getitem__", "__missing__")
+    is_own = raised and not is_lookup and not isinstance(error, NameError)
+    return is_own or isinstance(error, NotImplementedError)

@@ -1,43 +1,65 @@
 """Replays a case, and writes down every call of the subject and what the law then compared."""
 
 import contextlib
-import functools
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch import Tensor, nn
-from torch.nn.attention import _cur_sdpa_kernel_backends as sdpa_backends
+from torch import Tensor
 
-from attnspec.core.autodiff import Returned, tensors_in
+from attnspec.core.autodiff import tensors_in
 from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded
-from attnspec.core.trial import Monitor, monitor
-from attnspec.frameworks.detect import Bridge
+from attnspec.core.errors import Violation
+from attnspec.core.trial import Monitor, Tensors, monitor
 from attnspec.infer.signatures import parameters_of
-from attnspec.kinds.decoder import cache
 from attnspec.repro.models import Models
 from attnspec.repro.program import Program, Source
 from attnspec.repro.tracer import Tracer
 
+if TYPE_CHECKING:
+    from attnspec.repro.reproducing import Reproducing
+
 MOST_COMPARED = 16  # elements of a constant expectation; the worst are kept
+BACKENDS: dict[str, Callable[[], bool]] = {
+    "MATH": torch.backends.cuda.math_sdp_enabled,
+    "FLASH_ATTENTION": torch.backends.cuda.flash_sdp_enabled,
+    "EFFICIENT_ATTENTION": torch.backends.cuda.mem_efficient_sdp_enabled,
+    "CUDNN_ATTENTION": torch.backends.cuda.cudnn_sdp_enabled,
+}
+
+
+def sdpa_backends() -> list[str]:
+    return [name for name, is_enabled in BACKENDS.items() if is_enabled()]
 
 
 class Stopped(BaseException):
-    """The first call is written down, and must not run."""
+    """The first call is written down, and must not run. `backward` is the pass that might have followed."""
+
+    def __init__(self, backward: Source | None) -> None:
+        self.backward = backward
+
+
+@dataclass(frozen=True)
+class Comparison:
+    violation: Violation
+    source: Source
+    steps: int  # of the program, before it
 
 
 class Recorder(Monitor):
-    def __init__(self, subject: Any, fresh: Any, case: Case, *, dry: bool) -> None:
-        self.subject, self.case, self.dry = subject, case, dry
+    def __init__(
+        self, kind: "Reproducing", case: Case, *, dry: bool = False, interrupt_at: int | None = None
+    ) -> None:
+        self.kind, self.case, self.dry = kind, case, dry
         self.program = Program()
-        self.tracer = Tracer(self.program)
-        self.models = Models(self.program, subject, fresh)
+        self.tracer = Tracer(self.program, interrupt_at)
+        self.models = Models(self.program, kind)
         self.outer = monitor.get()
         self.backends = sdpa_backends()
-        self.comparison: tuple[Source, int] | None = None  # the latest that failed, and the steps before it
+        self.comparisons: list[Comparison] = []  # those that failed
 
     def starting(self, case: Case) -> None:
         self.outer.starting(case)
@@ -45,43 +67,37 @@ class Recorder(Monitor):
     def calling(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.dry else self.outer.calling()
 
+    def lost_device(self, how: str) -> NoReturn:
+        self.outer.lost_device(how)
+
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        subject, call, cross, gradients = self.subject, nn.Module.__call__, Bridge.call, Returned.gradients
-        with contextlib.ExitStack() as stack:
-
-            def swap(holder: Any, name: str, stand_in: Any) -> None:
-                stack.enter_context(mock.patch.object(holder, name, stand_in))
-
-            swap(nn.Module, "__call__", lambda m, /, *a, **k: self.call(m, functools.partial(call, m), a, k))
-            swap(Returned, "gradients", lambda returned, flows: self.backward(gradients, returned, flows))
-            swap(Bridge, "call", lambda b, f, /, *a, **k: self.call(f, functools.partial(cross, b, f), a, k))
-            if subject.kind == "decoder":
-                opener = functools.partial(cache.open_cache, subject)
-                swap(cache, "open_cache", lambda _, module, batch: self.open_cache(opener, module, batch))
-            stack.callback(monitor.reset, monitor.set(self))
+        token = monitor.set(self)
+        try:
             with self.tracer:
                 yield
+        finally:
+            monitor.reset(token)
 
-    def call(self, callee: Any, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, callee: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         if not self.tracer.active:  # a part of the subject
             return run(*args, **kwargs)
         program = self.program
         with self.tracer.paused():
             if (name := self.models.name(callee)) is None:
                 return run(*args, **kwargs)
-            seat = getattr(callee, "forward", callee)
-            if getattr(self.subject, "world_size", 0) and isinstance(seat, functools.partial):
-                kwargs = seat.keywords | kwargs
-            named = [*zip(parameters_of(callee) or ["x"] * len(args), args, strict=False), *kwargs.items()]
+            keywords = self.kind.hidden_keywords(callee) | dict(kwargs)
+            named = [*zip(parameters_of(callee) or ["x"] * len(args), args, strict=False), *keywords.items()]
             for parameter, value in named:
-                if isinstance(value, Tensor) and not program.knows(value):
-                    program.call_it(value, program.define(parameter, program.spell(value)))
-            result_name = program.define("result", program.call(name, args, kwargs), calls=True)
+                # The subject may write into any of these, as it does into a cache that starts empty.
+                if isinstance(value, Tensor | list | dict | SimpleNamespace) and not program.knows(value):
+                    self.learn(value, program.define(parameter, program.spell(value)))
+            result_name = program.define("result", program.call(name, args, keywords), calls=True)
             program.surround(self.contexts())
             if self.dry:
-                self.blind_backward(result_name, tensors_in([args, kwargs]))
-                raise Stopped
+                raise Stopped(self.blind_backward(result_name, tensors_in([args, kwargs])))
             state = torch.get_rng_state()
             result = run(*args, **kwargs)
             seeded = torch.Generator().manual_seed(self.case.seed).get_state()
@@ -95,7 +111,7 @@ class Recorder(Monitor):
     def contexts(self) -> list[str]:
         contexts = [] if torch.is_grad_enabled() else ["torch.no_grad()"]
         if (backends := sdpa_backends()) != self.backends:
-            contexts.append(f"sdpa_kernel([{', '.join(f'SDPBackend.{b.name}' for b in backends)}])")
+            contexts.append(f"sdpa_kernel([{', '.join(f'SDPBackend.{name}' for name in backends)}])")
         return contexts
 
     def learn(self, value: Any, expression: str) -> None:
@@ -114,54 +130,48 @@ class Recorder(Monitor):
             for key, part in getattr(value, "__dict__", {}).items():
                 self.learn(part, f"{expression}.{key}")
 
-    def blind_backward(self, result: str, given: list[Tensor]) -> None:
-        if leaves := [tensor for tensor in given if tensor.requires_grad]:
-            spelt, first = self.program.spell(leaves), f"tensors({result})[0]"
-            self.program.do(lambda: f"gradients([{first}], [torch.ones_like({first})], {spelt()})")
+    def blind_backward(self, result: str, given: Tensors) -> Source | None:
+        if not torch.is_grad_enabled():
+            return None
+        leaves = self.program.spell([tensor for tensor in given if tensor.requires_grad])
+        first = f"tensors({result})[0]"
+        return lambda: f"gradients([{first}], [torch.ones_like({first})], {leaves()})"
 
-    def backward(self, run: Callable[..., Any], returned: Returned, flows: Mapping[int, Tensor]) -> Any:
-        program, leaves = self.program, list(returned.leaves.values())
+    def backward(
+        self, run: Callable[[], Tensors], outputs: Tensors, upstream: Tensors, leaves: Tensors
+    ) -> Tensors:
+        program = self.program
         with self.tracer.paused():
-            outputs = [returned.tensors[index] for index in flows]
             if not all(map(program.knows, outputs + leaves)):
-                return run(returned, flows)
-            for flow in flows.values():
+                return run()
+            for flow in upstream:
                 if not program.knows(flow):
                     program.call_it(flow, program.define("upstream", program.spell(flow)))
-            source = program.call("gradients", (outputs, list(flows.values()), leaves), {})
+            source = program.call("gradients", (outputs, upstream, leaves), {})
             name = program.define("grads", source, calls=True)
-            found = run(returned, flows)
-            for index, gradient in enumerate(found.values()):
+            found = run()
+            for index, gradient in enumerate(found):
                 program.call_it(gradient, f"{name}[{index}]")
             return found
 
-    def open_cache(self, opener: Callable[..., Any], module: nn.Module, batch: int) -> Any:
-        """An opener builds a cache from literals and from calls that `filled` makes."""
-        program = self.program
-
-        def watch(frame: Any, event: str, made: Any) -> None:
-            if event == "return" and frame.f_code.co_name == "filled" and "arguments" in frame.f_locals:
-                maker = frame.f_locals["function"].__name__
-                home = f"sys.modules[type({name}).__module__]"
-                maker = f"{name if hasattr(module, maker) else home}.{maker}"
-                source = program.call(maker, (), frame.f_locals["arguments"])
-                self.learn(made, program.define("cache", source, effect=True))
-
+    def make(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         with self.tracer.paused():
-            name, profiler = self.models.name(module), sys.getprofile()
-            sys.setprofile(watch)
-            try:
-                opened = opener(module, batch)
-            finally:
-                sys.setprofile(profiler)
-            if opened is not None and not program.knows(opened):
-                self.learn(opened, program.define("cache", program.spell(opened)))
-            return opened
+            maker = self.models.maker(function)
+            for value in arguments.values():
+                self.models.name_part(value)
+            name = self.program.define("cache", self.program.call(maker, (), dict(arguments)), effect=True)
+            self.learn(made := function(**arguments), name)
+            return made
 
-    def mismatch(self, violation: Any, actual: Tensor | None, expected: Bounded, what: str) -> None:
+    def comparison_behind(self, failure: AssertionError) -> Comparison | None:
+        """The one that raised `failure`, or whose message a law took into a violation of its own."""
+        own = [one for one in self.comparisons if one.violation is failure]
+        quoted = [one for one in self.comparisons if str(one.violation) in str(failure)]
+        return next(iter(own + quoted), None)
+
+    def mismatch(self, violation: Violation, actual: Tensor | None, expected: Bounded, what: str) -> None:
         program = self.program
         if actual is None or not (program.knows(actual) or program.knows(expected.value)):
-            self.comparison = None
             return
         value, bound = expected.value, expected.bound
         if actual.shape == value.shape and value.numel() > MOST_COMPARED and not program.knows(value):
@@ -180,4 +190,5 @@ class Recorder(Monitor):
             for stem, tensor in (("expected", value), ("allowed", bound)):
                 if not program.knows(tensor):
                     program.call_it(tensor, program.define(stem, program.spell(tensor)))
-            self.comparison = program.call("check", (what, actual, value, bound), {}), len(program.steps)
+            source = program.call("check", (what, actual, value, bound), {})
+            self.comparisons.append(Comparison(violation, source, len(program.steps)))

@@ -6,10 +6,11 @@ import inspect
 import re
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from attnspec.core.bridges import bridges
 from attnspec.core.errors import AuditError
 from attnspec.core.subject import Subject
 from attnspec.loading import adapters, effects, names, notebooks, packages, scripts, slices
@@ -24,11 +25,13 @@ from attnspec.loading.targets import (
 )
 from attnspec.report.model import Check
 from attnspec.repro import prelude
-from attnspec.repro.decoders import pretrained_model
 from attnspec.repro.program import Unwritable
 
+if TYPE_CHECKING:
+    from attnspec.repro.reproducing import Reproducing
+
 MODULES = (
-    "base64 copy faulthandler importlib inspect lzma multiprocessing os pathlib random sys tempfile types"
+    "base64 copy dis faulthandler importlib inspect lzma multiprocessing os pathlib random sys tempfile types"
 )
 TOLD = ("clause", "detail", "diagnosis")
 LOADING = "# The subject. Edit these lines to try another version.\n"
@@ -42,11 +45,11 @@ class InSource(ast.NodeTransformer):
         return node if node.id in self.borrowed else ast.Attribute(ast.Name("source"), node.id)
 
 
-def loading(target: str, subject: Subject) -> tuple[str, Any]:
+def loading(target: str, kind: "Reproducing") -> tuple[str, Any]:
     """The lines that leave the target in `subject`, and what they leave there."""
     try:
         if isinstance(parsed := parse(target), Pretrained):
-            lines, built = pretrained_model(parsed.name, subject)
+            lines, built = kind.pretrained(parsed.name)
             return LOADING + lines, built
         source, expression = parsed
         loaded = load_from(target, source, expression)
@@ -54,7 +57,7 @@ def loading(target: str, subject: Subject) -> tuple[str, Any]:
     except AuditError as error:
         raise Unwritable(str(error)) from None
     spelt = ast.unparse(InSource(loaded.borrowed).visit(expression)) + "()" * (built is not loaded.thing)
-    return f"{importing(source, loaded)}subject = {spelt}\n{adapting(built)}{bridge(subject)}", built
+    return f"{importing(source, loaded)}subject = {spelt}\n{adapting(built)}{bridge(kind.subject)}", built
 
 
 def importing(source: str, loaded: Loaded) -> str:
@@ -99,8 +102,9 @@ def adapting(built: Any) -> str:
 def bridge(subject: Subject) -> str:
     if (framework := subject.conventions.get("framework", "torch")) == "torch":
         return ""
-    source = inspect.getsource(importlib.import_module(f"attnspec.frameworks.{framework}"))
-    return f"\n{source}\n\nsubject = bridged(subject)\n"
+    source = inspect.getsource(importlib.import_module(bridges()[framework]))
+    source = re.sub(r"^from __future__ .*", "", source, flags=re.MULTILINE)  # only a file may start so
+    return f"\n{source}\n\nsubject = bridged(subject, print)\n"
 
 
 def written(check: Check, seed: int, loader: str, body: str) -> str:
@@ -128,4 +132,11 @@ def guarded(body: str, timeout: float) -> str:
         f"try:\n{textwrap.indent(body, '    ')}\n"
         'except SystemExit:\n    sys.exit("FAIL: it called sys.exit")\n'
         "finally:\n    faulthandler.cancel_dump_traceback_later()"
+    )
+
+
+def unless_refused(body: str) -> str:
+    return (
+        f"try:\n{textwrap.indent(body, '    ')}\n"
+        "except Exception as error:\n    if not is_on_purpose(error):\n        raise"
     )

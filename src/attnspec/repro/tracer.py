@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,20 +19,32 @@ from attnspec.repro.program import IN_PLACE, Program, Source, Unwritable
 BLIND = re.compile(r".*_like|grad")  # to values; `grad` is the oracle's own
 
 
+class Interrupted(BaseException):
+    """Raised in place of an answer. Neither a law nor `subject_code` may catch this."""
+
+
 @dataclass(frozen=True)
 class Question:
-    """A law read something out of a tensor, at this line."""
+    """A law read something out of a tensor."""
 
     source: Source
-    answer: Any
-    line: int
+    answer: bool | torch.dtype | torch.Size
+    steps: int  # of the program, before it
+
+    def as_answered(self) -> str:
+        """A condition that holds while the answer is the same."""
+        asked = self.source().removesuffix(".__bool__()")
+        if isinstance(self.answer, bool):
+            return asked if self.answer else f"not {asked}"
+        return f"{asked} == {self.answer!r}"
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, interrupt_at: int | None = None) -> None:
         super().__init__()
-        self.program = program
-        self.questions: dict[FrameType, Question] = {}  # the latest that each frame asked
+        self.program, self.interrupt_at = program, interrupt_at
+        self.questions: list[Question] = []
+        self.handled = sys.exception()  # while a law handles any other, it only explains a failure
         self.active = True
         self.formulas = Formulas()
         program.formula = self.formulas.of.get
@@ -79,9 +90,10 @@ class Tracer(TorchFunctionMode):
             whole = program.define("t", source)
             for index, part in enumerate(parts):
                 program.call_it(part, f"{whole}[{index}]")
-        elif isinstance(result, bool | torch.dtype | torch.Size):
-            frame = sys._getframe(1)
-            self.questions[frame] = Question(source, result, frame.f_lineno)
+        elif isinstance(result, bool | torch.dtype | torch.Size) and sys.exception() is self.handled:
+            if len(self.questions) == self.interrupt_at:
+                raise Interrupted
+            self.questions.append(Question(source, result, len(program.steps)))
         return result
 
     def decided(self, name: str, given: list[Tensor]) -> bool:

@@ -9,5 +9,6 @@ KIND = Kind(
     laws=LAWS,
     probing="attnspec.kinds.attention.probing",
     diagnoser="attnspec.kinds.attention.diagnosis.diagnoser:AttentionDiagnoser",
+    reproducing="attnspec.kinds.attention.reproducing:AttentionReproducing",
     generality=4,
 )

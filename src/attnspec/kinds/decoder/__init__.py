@@ -9,5 +9,6 @@ KIND = Kind(
     laws=LAWS,
     probing="attnspec.kinds.decoder.probing",
     diagnoser="attnspec.kinds.decoder.diagnosis:DecoderDiagnoser",
+    reproducing="attnspec.kinds.decoder.reproducing:DecoderReproducing",
     generality=2,
 )

@@ -18,6 +18,16 @@ from attnspec.kinds.decoder.subject import Decode
 SCALES = (1.1, 1.3, 1.7, 1.9)  # of the upstream gradient; each rounds the backward pass anew
 
 
+class GradientLeak(Violation):
+    """The tokens at `hidden` reach the logits at `watched`, too faintly for the values to show it."""
+
+    def __init__(
+        self, message: str, inputs: Inputs, hidden: Tensor, watched: Tensor, **evidence: Any
+    ) -> None:
+        super().__init__(message, **evidence)
+        self.inputs, self.hidden, self.watched = inputs, hidden, watched
+
+
 def gradient_to(
     model: Decode,
     case: DecoderCase,
@@ -98,4 +108,5 @@ def assert_blind(
         layers = outputs_of(model, case, inputs)
         layer = next((n for n in layers if steady_gradient(model, case, inputs, hidden, watched, n)), None)
         faint = f"The leak lies below the rounding noise, and only a gradient shows it. {blame(layer) or ''}"
-        raise Violation(f"the logits send a gradient of {size:.2g} to {source}", diagnosis=faint.strip())
+        message = f"the logits send a gradient of {size:.2g} to {source}"
+        raise GradientLeak(message, inputs, hidden, watched, diagnosis=faint.strip())

@@ -9,5 +9,6 @@ KIND = Kind(
     laws=LAWS,
     probing="attnspec.kinds.mha.probing",
     diagnoser="attnspec.kinds.mha.diagnosis:ModuleDiagnoser",
+    reproducing="attnspec.kinds.mha.reproducing:ModuleReproducing",
     generality=3,
 )

@@ -9,5 +9,6 @@ KIND = Kind(
     laws=LAWS,
     probing="attnspec.kinds.siglip.probing",
     diagnoser="attnspec.kinds.siglip.diagnosis:LossDiagnoser",
+    reproducing="attnspec.kinds.siglip.reproducing:LossReproducing",
     generality=1,
 )

@@ -1,41 +1,41 @@
-"""Ways to show a finding, for where the law's own calls would not make a true script."""
+"""An attention function's scripts, where the law's own calls would not make a true one."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Iterator
 from functools import partial
-from unittest import mock
+from typing import Any
+
+from torch import Tensor, nn
 
 from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded, assert_within
-from attnspec.core.errors import assume
+from attnspec.core.errors import Discard, assume
 from attnspec.core.laws import Law
-from attnspec.core.subject import Subject
 from attnspec.infer.attempt import fails
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.diagnosis.history import LINGERING
 from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.attention.subject import Attend
-from attnspec.kinds.mha.cases import MhaCase
-from attnspec.kinds.mha.storage import indices_of
-from attnspec.kinds.mha.subject import MultiHead
+from attnspec.repro.replays import Body, Replay, judging
+from attnspec.repro.reproducing import Reproducing
 
 UNSPOKEN = ("causal", "ragged_corner", "grouping")  # conventions that change the answer and not the call
 
 
-def replays(law: Law, subject: Subject, case: Case) -> Iterator[Callable[[], object]]:
-    """What to record, the best first."""
-    if law.clause == "mha.projections" and isinstance(subject, MultiHead) and isinstance(case, MhaCase):
-        # The law reports what binding found, and calls nothing.
-        yield partial(rewrite_an_idle_matrix, subject, case)
-    elif isinstance(subject, Attend) and isinstance(case, AttentionCase) and fits_no_reading(subject, case):
-        yield partial(judge_where_readings_agree, subject, case)
-    yield partial(law.body, subject, case)
+class AttentionReproducing(Reproducing):
+    subject: Attend
 
+    def bodies(self, law: Law, case: Case) -> Iterator[Body]:
+        assert isinstance(case, AttentionCase)
+        if fits_no_reading(self.subject, case):
+            yield from judging(self, partial(judge_where_readings_agree, self.subject, case), case)
+        yield from super().bodies(law, case)
+        for history in histories(law, self.subject, case):
+            yield from judging(self, history, case, pruned=False)
 
-def rewrite_an_idle_matrix(module: MultiHead, case: MhaCase) -> None:
-    name, values, scene = module.idle[0], module.values.clone(), module.scene(case)
-    values[indices_of(module.module)[name]] *= -2
-    before, after = module(case, scene), module(case, scene, values)
-    assert not before.equal(after), f"rewriting {name} does not change the output"
+    def weights(self, module: nn.Module) -> dict[str, Tensor]:
+        """The audit writes none, and the fix may lie in them."""
+        return {}
 
 
 def fits_no_reading(attend: Attend, case: AttentionCase) -> bool:
@@ -67,20 +67,15 @@ def readings(attend: Attend, inputs: Inputs) -> Iterator[Bounded]:
                 yield output
 
 
-def histories(law: Law, subject: Subject, case: Case) -> Iterator[Callable[[], object]]:
+def histories(law: Law, subject: Attend, case: AttentionCase) -> Iterator[Replay]:
     """The law after one call of the same shape, whose values or options the subject may keep."""
-    if not (isinstance(subject, Attend) and isinstance(case, AttentionCase)):
-        return
 
     def after(earlier: AttentionCase) -> None:
         assume(fails(subject.exercise, earlier) is False)
         law.body(subject, case)
 
-    with mock.patch.object(subject, "run", wraps=subject.run) as run:  # a law may choose shapes of its own
-        fails(law.body, subject, case)
-    if not run.called:
+    if (inputs := first_inputs(law, subject, case)) is None:
         return
-    inputs = run.call_args_list[0].args[0]
     (batch, heads, queries, width), (_, kv_heads, keys, value_width) = inputs.q.shape, inputs.v.shape
     plain = AttentionCase(dtype=case.dtype, seed=case.seed + 1, axes=inputs.form.axes, batch=batch)
     plain = plain.but(kv_heads=kv_heads, group=heads // kv_heads, queries=queries, keys=keys)
@@ -90,3 +85,17 @@ def histories(law: Law, subject: Subject, case: Case) -> Iterator[Callable[[], o
             # Another shape displaces what this process left behind, which a script's process will not have.
             fails(subject.exercise, subject.adapt(earlier.but(keys=keys + 1, queries=queries + 1)))
             yield partial(after, earlier)
+
+
+def first_inputs(law: Law, attend: Attend, case: AttentionCase) -> Inputs | None:
+    """A law may choose shapes of its own, so it is given a stand-in that keeps its inputs and stops it."""
+    given: list[Inputs] = []
+
+    def keep(inputs: Inputs, *_: Any, **__: Any) -> Any:
+        given.append(inputs)
+        raise Discard
+
+    stand_in: Any = copy.copy(attend)
+    stand_in.run = keep
+    fails(law.body, stand_in, case)
+    return given[0] if given else None
