@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -107,8 +107,8 @@ class Attend(Subject):
             self.function.train(inputs.form.training and inputs.dropout > 0)
             drop_history(self.function)
         wrt = [parameter_of(name, self.signature) for name in inputs.form.wrt]
-        call = partial(self.bridge.call, self.function)
-        return Result(self, inputs, invoke(call, arguments, len(self.signature.positional), wrt))
+        returned = invoke(self.function, arguments, len(self.signature.positional), wrt, self.bridge.call)
+        return Result(self, inputs, returned)
 
     def expect(self, inputs: Inputs, **how: Any) -> Expected:
         """The oracle's answer under this subject's conventions. Skips a case that overflows its dtype."""
