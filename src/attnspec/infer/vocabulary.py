@@ -88,6 +88,20 @@ NAMES = {
     "logit_bias": "bias b logit_bias",
     "rank": "rank _rank global_rank world_rank local_rank",
     "world_size": "world_size _world_size worldsize world num_ranks n_ranks num_replicas",
+    # Whole models
+    "images": "pixel_values pixels image images img imgs",
+    "source_tokens": "src source src_tokens src_ids src_seq source_ids encoder_input enc_input enc_inputs",
+    "decoder_tokens": "decoder_input_ids decoder_input dec_input dec_inputs tgt trg tgt_seq trg_seq tgt_ids",
+    "real_tokens": "attention_mask keep keep_mask valid valid_mask real",
+    "pad_tokens": "key_padding_mask src_key_padding_mask tgt_key_padding_mask is_pad",
+    "kept_cache": "kv_cache kv_caches cache_k k_cache key_cache cached_k cached_keys past_kv past_key_values",
+    # Words within a name
+    "causal_word": "causal gpt decoder autoregressive tril",
+    "encoder_word": "bert roberta mlm masked bidirectional",
+    "classifier_word": "classifier classification answering",
+    "cache_word": "cache caches cached past kv",
+    "position_word": "pos position positions positional wpe rope rotary freq freqs cos sin",
+    "length_word": "len length seq seqlen context ctx block positions maxlen",
     # The rest
     "module": "module",
     "eps": "eps variance_epsilon",
