@@ -90,9 +90,9 @@ def test_a_crash_while_probing_is_a_finding_of_its_own_with_a_reproducer(tmp_pat
     file = write(tmp_path, "ctypes.string_at(0)", "q.dtype == torch.bfloat16")
     ran, report = audit(file, "--dtype", "float32,bfloat16", "--repro", tmp_path)
     checks = checks_of(report)
-    assert ran.returncode == 1 and checks["attention.crash"]["counterexample"]["case"]["dtype"] == "bfloat16"
+    assert ran.returncode == 1 and checks["contract.offers"]["counterexample"]["case"]["dtype"] == "bfloat16"
     assert checks["attention.output"]["status"] == checks["attention.row_sums"]["status"] == "pass"
-    assert "torch.bfloat16" in (tmp_path / "repro_attention_crash.py").read_text()
+    assert "torch.bfloat16" in (tmp_path / "repro_contract_offers.py").read_text()
 
 
 def test_a_crash_in_a_rank_that_it_does_not_take_is_a_refusal(tmp_path):
@@ -102,7 +102,7 @@ def test_a_crash_in_a_rank_that_it_does_not_take_is_a_refusal(tmp_path):
 
 def test_a_subject_that_never_binds_is_reported_as_crashing(tmp_path):
     ran, report = audit(write(tmp_path, "ctypes.string_at(0)", "True"), "--set", "layout=BHLD", *ONE_DTYPE)
-    assert ran.returncode == 1 and list(checks_of(report)) == ["attention.crash"] and "SIGSEGV" in ran.stdout
+    assert ran.returncode == 1 and list(checks_of(report)) == ["contract.offers"] and "SIGSEGV" in ran.stdout
 
 
 STUCK = """
