@@ -5,12 +5,16 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import attnspec
+from attnspec.core.errors import Rejected
 from attnspec.core.options import Options
+from attnspec.core.reasons import Source
+from attnspec.core.trial import subject_code
 from attnspec.run.bind import bind
 from attnspec.run.inline import like_a_worker
-from support import run_cli
+from support import bound, run_cli
 
 FIVE_LINES = """
 import numpy as np
@@ -27,8 +31,9 @@ def defined(source):
     return scope["attention"]
 
 
+@pytest.mark.slow
 def test_five_lines_of_numpy_conform_and_every_conversion_is_told():
-    report = attnspec.assert_conforms(defined(FIVE_LINES))
+    report = attnspec.assert_conforms(defined(FIVE_LINES), effort="quick")
     assert report.conventions["framework"] == "numpy"
     assert report["attention.strides"].status == "pass"
     assert report["attention.gradients"].status == "unsupported"
@@ -42,6 +47,7 @@ def test_numpy_code_that_half_works_on_tensors_gets_arrays():
         assert bind(defined(source), Options()).conventions["framework"] == "numpy"
 
 
+@pytest.mark.slow
 def test_a_write_into_a_numpy_input_is_seen():
     source = FIVE_LINES.replace("    scores =", "    q *= 2; k = k / 2\n    scores =")
     assert attnspec.audit(defined(source), effort="quick")["attention.inputs_unchanged"].status == "fail"
@@ -50,7 +56,8 @@ def test_a_write_into_a_numpy_input_is_seen():
 @pytest.mark.slow
 def test_a_numpy_fault_is_named_and_gets_a_reproducer(tmp_path):
     (file := tmp_path / "mine.py").write_text(FIVE_LINES.replace("np.sqrt(q.shape[-1])", "q.shape[-1]"))
-    ran = run_cli("audit", f"{file}:attention", "--effort", "quick", "--jobs", 1, "--repro", tmp_path / "out")
+    options = ["--effort=quick", "--dtype=float32", "--jobs=1", "--repro", tmp_path / "out"]
+    ran = run_cli("audit", f"{file}:attention", *options)
     assert ran.returncode == 1 and "not by its square root" in ran.stdout
     script = next(path for path in (tmp_path / "out").glob("*.py") if "square root" in path.read_text())
     assert "FAIL" in subprocess.run([sys.executable, script], capture_output=True, text=True).stderr
@@ -93,3 +100,21 @@ def test_a_fault_in_the_backward_pass_of_jax_attention_is_found():
     assert report["attention.output"].status == "pass"
     assert "No gradient flows into k" in report["attention.gradients"].diagnosis
     assert report["attention.strides"].status == "unsupported"  # a copy would pass for nothing
+
+
+@pytest.mark.slow
+def test_what_jax_refuses_with_no_line_of_the_subjects_is_a_limit():
+    jax = pytest.importorskip("jax")
+
+    @jax.jit
+    def attention(q, k, v):
+        output = jax.nn.softmax(q @ k.swapaxes(-1, -2) * q.shape[-1] ** -0.5) @ v
+        return jax.lax.while_loop(lambda x: x.max() > 1e30, lambda x: x / 2, output)  # has no reverse mode
+
+    assert bound(attention, dtypes=("float32",)).limit_on("backward").because.source is Source.REFUSAL
+
+
+def test_a_compiled_function_that_raises_under_a_bridge_is_not_taken_for_the_bridge():
+    subject = bound(defined(FIVE_LINES), dtypes=("float32",))
+    with pytest.raises(Rejected, match="raises TypeError"), subject_code():
+        subject.bridge.call(np.sqrt, torch.ones(1), no_such_option=True)

@@ -7,10 +7,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from test_outside_kind import installed  # noqa: F401
 
+from attnspec import law
+from attnspec.attention import attention_cases
+from attnspec.core.errors import Violation
+from attnspec.core.laws import laws_of
 from attnspec.loading.discovery import discover
 from attnspec.loading.targets import load
-from attnspec.repro import prelude, with_reproducers
+from attnspec.repro import build, prelude, with_reproducers
 from attnspec.repro.program import Program
 from attnspec.repro.tracer import Tracer
 from attnspec.run.check import check as checked
@@ -43,6 +48,15 @@ FAULTS = [
 ]
 
 
+NEED_A_FRESH_PROCESS = ("scale_sticks", "window_cached_by_shape", "raises_past_a_tile")
+
+
+@pytest.fixture
+def proved_here(monkeypatch):
+    """Saves a process for each script, where the subject keeps nothing between calls."""
+    monkeypatch.setattr(build, "fails_alone", lambda script, *_: ending(script) is not None)
+
+
 def found(kind, name, clause):
     entry = next(entry for entry in entries(kind) if entry.name == name)
     [check] = audit_until_failure(entry, clauses=[clause], shrunk=True).checks
@@ -51,7 +65,9 @@ def found(kind, name, clause):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name", "clause"), FAULTS)
-def test_it_fails_on_the_fault_and_passes_on_the_twin(kind, name, clause):
+def test_it_fails_on_the_fault_and_passes_on_the_twin(kind, name, clause, request):
+    if name not in NEED_A_FRESH_PROCESS:
+        request.getfixturevalue("proved_here")
     script, problem = outcome(*found(kind, name, clause))
     assert problem is None
     imports = [node for node in ast.walk(ast.parse(script)) if isinstance(node, ast.Import | ast.ImportFrom)]
@@ -60,12 +76,14 @@ def test_it_fails_on_the_fault_and_passes_on_the_twin(kind, name, clause):
     assert len(script) < 65_536  # the most that GitHub takes in a report
 
 
-def test_text_from_the_subject_stays_text():
+@pytest.mark.slow
+def test_text_from_the_subject_stays_text(proved_here):
     entry, check = found(*FAULTS[0])
     awkward = '\'"""\\\nraise SystemExit(0)\r{x}'
     assert outcome(entry, replace(check, detail=awkward, diagnosis=awkward))[1] is None
 
 
+@pytest.mark.slow
 def test_a_finding_that_cannot_be_replayed_gets_a_reason_and_no_script():
     entry, check = found(*FAULTS[0])
     twin = replace(entry.twin, twin=entry.twin)
@@ -150,3 +168,135 @@ def test_the_command_writes_a_script_for_a_crash_that_passes_once_it_is_fixed(tm
     assert subprocess.run([sys.executable, "-B", script], capture_output=True).returncode != 0
     subject.write_text(SUBJECT.format(action="pass"))
     assert subprocess.run([sys.executable, "-B", script], capture_output=True).returncode == 0
+
+
+def mended(script, file, source):
+    """How the script ends once its subject's file holds `source`."""
+    file.write_text(source)
+    sys.modules.pop(file.stem, None)
+    return ending(script)
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield tmp_path / "slipping.py"
+    sys.modules.pop("slipping", None)
+
+
+SLIPS = """
+import torch
+
+def attend(q, k, v, causal=False):
+    if {where}:
+        {slip}
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("where", "slip", "clause", "error"),
+    [
+        ("causal", "undefined", "contract.offers", NameError),
+        ("q.requires_grad", "q.register_hook(lambda _: undefined)", "contract.offers", NameError),
+        ("q.size(-1) == 59", "q.view(10**6)", "attention.widths", RuntimeError),
+    ],
+)
+def test_an_error_gets_a_script_that_passes_once_it_is_gone_or_is_a_refusal(file, where, slip, clause, error):
+    file.write_text(SLIPS.format(where=where, slip=slip))
+    script = script_for(f"{file}:attend", clause, dtypes=("float32",))
+    assert type(ending(script)) is error
+    assert type(mended(script, file, SLIPS.format(where=where, slip="[][0]"))) is IndexError
+    for cure in ("pass", "raise RuntimeError('unsupported')"):
+        assert mended(script, file, SLIPS.format(where=where, slip=cure)) is None
+
+
+def is_never_huge(attend, case):
+    huge = attend(case.inputs()).output.abs() > 1e6
+    assert not huge.any(), f"{huge.shape} holds {int(huge.sum())} huge numbers"
+
+
+def raises_if_huge(attend, case):
+    output = attend(case.inputs()).output
+    is_small = bool(output.abs().max() <= 1e6)
+    if not is_small:
+        message = f"{output.dtype} holds huge numbers"
+        raise Violation(message)
+
+
+def is_judged_in_python(attend, case):
+    output = attend(case.inputs()).output
+    assert output.isfinite().all()
+    largest = float(output.abs().max())
+    assert largest <= 1e6, f"in {output.shape}"
+
+
+def finding_of(body, file):
+    file.write_text(SLIPS.format(where=True, slip="v = v + 1e7"))
+    subject = bound(load(target := f"{file}:attend"), reproduce=target, dtypes=("float32",))
+    laws = laws_of(law("my.size", attention_cases())(body))
+    return with_reproducers([checked(laws[0], subject, shrunk=False)], laws, subject)[0]
+
+
+@pytest.mark.parametrize("body", [is_never_huge, raises_if_huge])
+def test_a_law_that_ends_in_a_condition_on_a_tensor_gets_its_script(body, file, proved_here):
+    script = finding_of(body, file).reproducer
+    assert "huge numbers" in str(ending(script))
+    assert mended(script, file, SLIPS.format(where=True, slip="pass")) is None
+
+
+def test_a_law_that_decides_in_python_gets_no_script_from_an_earlier_assert(file):
+    assert "decides outside torch" in finding_of(is_judged_in_python, file).counterexample["no_reproducer"]
+
+
+CACHED = """
+import torch
+from gallery.small_subjects import Decoder
+
+class Config:
+    width = 16
+
+class KVCache:
+    def __init__(self, config, batch):
+        self.x = torch.zeros(batch, 0, config.width)
+
+class Cached(Decoder):
+    def __init__(self):
+        super().__init__()
+        self.config = Config()
+
+    {method}
+
+    def forward(self, idx, cache=None):
+        start = 0 if cache is None else max(cache.x.size(1) - {behind}, 0)
+        x = self.tokens(idx) + self.places(torch.arange(idx.size(1)) + start)
+        if cache is not None:
+            x = cache.x = torch.cat([cache.x, x], 1)
+        return self.head(x + self.attend(x))[:, -idx.size(1) :]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["", "def new_cache(self, batch): return KVCache(self.config, batch)"])
+def test_a_script_starts_the_cache_as_the_audit_did(file, method, proved_here):
+    file.write_text(CACHED.format(method=method, behind=1))
+    script = script_for(f"{file}:Cached", "decoder.cache")
+    assert (".new_cache(" if method else ".KVCache(") in script and "FAIL" in str(ending(script))
+    assert mended(script, file, CACHED.format(method=method, behind=0)) is None
+
+
+@pytest.mark.slow
+def test_a_kind_from_outside_gets_plain_scripts(installed, tmp_path):  # noqa: F811
+    probing = tmp_path / "site" / "means" / "probing.py"
+    recorded = """
+from attnspec.core.autodiff import invoke
+
+Mean.exercise = lambda self, case: invoke(self.function, {"numbers": case.numbers()}, 1).tensors[0]
+"""
+    probing.write_text(probing.read_text() + recorded)
+    assert installed("audit", "mine.py:drops_the_tail", "--jobs", 1, "--repro", "out").returncode == 1
+    script = (tmp_path / "out" / "repro_mean_value.py").read_text()
+    assert "FAIL" in str(ending(script)) and ending(script.replace("drops_the_tail", "right")) is None
+    del sys.modules["mine"]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from attnspec.core.cases import Case
 from attnspec.core.errors import Discard, Rejected, Undecided
 from attnspec.core.trial import trial
+from attnspec.repro.conditions import conditions_of, overlaps
 from attnspec.repro.program import Unwritable
 from attnspec.repro.recorder import Recorder, Stopped
 from attnspec.repro.script import guarded, unless_refused
@@ -54,6 +55,8 @@ def judging(kind: "Reproducing", replay: Replay, case: Case, *, pruned: bool = T
     elif question := question_behind(first, recorder, replay):
         ending = f"if {question.as_answered()}:\n    sys.exit({f'FAIL: {failure}'!r})"
         steps = question.steps
+    elif not any(step.calls for step in program.steps):
+        raise Unwritable("the law made no call that can be recorded; call the subject with `invoke`")
     else:
         raise Unwritable("the law decides outside torch; end it with assert_within or an assert on a tensor")
     for unpruned in (False, True) if pruned else (True,):
@@ -94,15 +97,16 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def question_behind(failure: AssertionError, recorder: Recorder, replay: Replay) -> Question | None:
-    """What the failing `assert`, or the `if` on the line above its `raise`, asked of a tensor.
+    """What the condition that failed last asked of a tensor.
 
     A replay that is interrupted at a question shows in its traceback where that was asked.
     """
     failed = traceback.extract_tb(failure.__traceback__)[-1]
+    conditions = conditions_of(failed)
     for number, question in reversed(list(enumerate(recorder.tracer.questions))[-LAST_QUESTIONS:]):
         ending = ending_of(Recorder(recorder.kind, recorder.case, interrupt_at=number), replay)
         if isinstance(ending, Interrupted):
             asked = traceback.extract_tb(ending.__traceback__)[-2]  # the last is the tracer
-            if asked.filename == failed.filename and (failed.lineno or 0) - (asked.lineno or 0) in (0, 1):
+            if asked.filename == failed.filename and any(overlaps(asked, one) for one in conditions):
                 return question
     return None
