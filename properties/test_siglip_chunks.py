@@ -14,7 +14,8 @@ COMMON = {**PLAIN, "grad": "all", "pairs": True, "draws": 0, "work": 1_100_000}
     siglip_cases(needs="chunk_size", n=[2, 5, 8, 17], chunk=[1, 2, 3, 7, 8, 64], **COMMON),
 )
 def test_chunked_equals_dense(loss, case):
-    assume(case.dtype == loss.finest_dtype)  # the bound on a sum of n² terms is sharpest there
+    # Large batches are costly, and the bound on a sum of n² terms is sharpest in the finest dtype.
+    assume(case.chunk or case.dtype == loss.finest_dtype)
     batch = loss.batch(case)
     expected = loss.expect(batch, backward=True)
     result, gradients = loss(batch, loss.wrt(case), case.chunk), expected.gradients()

@@ -28,3 +28,11 @@ def test_gradients_agree_with_the_oracle(loss, case):
     result, gradients = loss(batch, loss.wrt(case)), expected.gradients(case.upstream)
     for name, gradient in result.gradients(case.upstream).items():
         assert_within(gradient, gradients[name], f"d{name}")
+
+
+@law(
+    "siglip.normalise_switch",
+    siglip_cases(needs="normalise_switch", normalise=[True, False], grad=["", "all"]),
+)
+def test_the_switch_says_whether_rows_are_normalised(loss, case):
+    loss.assert_agrees(case)

@@ -82,7 +82,7 @@ def test_a_fault_is_named_only_if_it_fits(faulty, size, diagnosis):
     [
         (signal.pause, 1, "fail", "did not return within 1 s"),
         (lambda: os._exit(7), 1e6, "fail", "rank 1 crashed (exit status 7)"),
-        (lambda: 1 / 0, 1e6, "unsupported", "raises ZeroDivisionError: division by zero, on rank 1"),
+        (lambda: 1 / 0, 1e6, "fail", "raises ZeroDivisionError: division by zero, on rank 1"),
     ],
 )
 def test_a_mishap_on_one_rank_is_reported_and_stops_them_all(mishap, timeout, status, words):

@@ -22,7 +22,7 @@ from attnspec.run.bind import bind
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
 from attnspec.siglip import SiglipCase
-from gallery.siglip import correct, faulty
+from gallery.siglip import correct, faulty, probing
 from gallery.siglip.correct import Anonymous, logits_of, terms, total
 
 FAULTY = {
@@ -31,6 +31,7 @@ FAULTY = {
     "siglip.permutation": lambda x, y, t, b: terms(logits_of(x, y, t, b))[:2, :2].sum() / len(x),
     "siglip.label_flip": faulty.matches_twice,
     "siglip.row_length": faulty.large_guard,
+    "siglip.normalise_switch": probing.switch_ignored,
     "siglip.tower_gradients": faulty.lengths_detached,
     "siglip.temperature_gradient": faulty.temperature_detached,
     "siglip.bias_gradient": faulty.bias_gradient_doubled,
@@ -143,7 +144,7 @@ def test_other_kinds_are_not_claimed():
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (lambda image, text: total(image @ text.T), "Cannot find the loss's temperature"),
+        (lambda image, text: total(image @ text.T), "Cannot find the loss's temperature and bias"),
         (lambda x, y, t, b: math.sqrt(-1), "took none of the .* math domain error"),
         (lambda x, y, t, b: terms(logits_of(x, y, t, b)), "not a loss"),
     ],

@@ -10,6 +10,7 @@ CHUNKS = "Chunks"
 BACKWARD = "Backward only"
 PRECISION = "Lower precision"
 RANKS = "Ranks"
+PROMISES = "Promises and offers"
 HAZARD = "Hazard"
 
 

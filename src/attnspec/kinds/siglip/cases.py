@@ -50,6 +50,7 @@ class SiglipCase(Case):
     grad: str = ""  # "towers", "temperature", "bias" or "all"
     upstream: float = 1.0
     chunk: int | None = None  # for a subject with a chunk option; None leaves its own
+    normalise: bool | None = None  # for a subject with such a switch; None leaves its own
     trains: bool = False  # from the scalars that the subject came with
 
     @property
@@ -62,6 +63,8 @@ class SiglipCase(Case):
             (self.scalar_dtype != self.torch_dtype, "float32_scalars", "float32_scalars"),
             (self.lengths == "stretched", "normalises", "lengths"),
             (self.chunk, "chunk_size", "chunk"),
+            (self.chunk and self.n % self.chunk, "uneven_chunks", "chunk"),
+            (self.normalise is not None, "normalise_switch", "normalise"),
             (self.trains, "own_scalars", "trains"),
             (self.grad, "backward", "grad"),
             *((self.grad == name, f"{name}_backward", "grad") for name in SCALARS),

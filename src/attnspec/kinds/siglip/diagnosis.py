@@ -1,19 +1,18 @@
 """Finds the named fault that reproduces a loss's wrong results, on inputs that it has not seen yet."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnspec.core.compare import Bounded, as_float64
-from attnspec.core.errors import Discard, Misshapen, Rejected
-from attnspec.core.trial import trial
+from attnspec.core.compare import as_float64
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.diagnoser import Diagnoser
-from attnspec.diagnose.faults import FEWEST_WITNESSES, reproduces
-from attnspec.infer.attempt import fails
+from attnspec.diagnose.faults import FEWEST_WITNESSES, Fault, Witness, diagnosis_of
+from attnspec.infer.attempt import attempt, fails
 from attnspec.kinds.siglip.cases import DEFAULTS, Batch, SiglipCase
 from attnspec.kinds.siglip.oracle import Exact, softplus
 from attnspec.kinds.siglip.subject import Loss
@@ -21,6 +20,15 @@ from attnspec.kinds.siglip.subject import Loss
 
 def unit(rows: Tensor, least: float = 0) -> Tensor:
     return torch.div(rows, rows.norm(dim=-1, keepdim=True).clamp(min=least))
+
+
+@dataclass(frozen=True)
+class Call:
+    """A batch, with the conventions under which it was made."""
+
+    batch: Batch
+    temperature: str
+    normalisation: str
 
 
 @dataclass(frozen=True)
@@ -34,12 +42,14 @@ class Steps:
     total: Callable[[Tensor], Tensor] = lambda terms: terms.sum() / len(terms)
 
     @torch.enable_grad()
-    def results(self, batch: Batch, conventions: Mapping[str, str]) -> dict[str, Tensor]:
-        leaves = {name: as_float64(value).clone().requires_grad_() for name, value in vars(batch).items()}
+    def results(self, call: Call) -> dict[str, Tensor]:
+        leaves = {
+            name: as_float64(value).clone().requires_grad_() for name, value in vars(call.batch).items()
+        }
         x, y, t, b = leaves.values()
-        if conventions["normalisation"] == "inside":
+        if call.normalisation == "inside":
             x, y = self.x(x), self.y(y)
-        logits = self.logits(x @ y.T, t.exp() if conventions["temperature"] == "log" else t, b)
+        logits = self.logits(x @ y.T, t.exp() if call.temperature == "log" else t, b)
         loss = self.total(softplus(-self.labels(torch.eye(len(x))) * logits))
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
         return {"loss": loss.detach(), **dict(zip(leaves, gradients, strict=True))}
@@ -83,44 +93,41 @@ FAULTS = {
 }
 
 
-@dataclass(frozen=True)
-class Witness:
-    """One call on which the subject is wrong."""
+def faults_of_steps() -> list[Fault[Call]]:
+    return [Fault(diagnosis, steps.results) for diagnosis, steps in FAULTS.items()]
 
-    batch: Batch
-    wrong: dict[str, tuple[Tensor, Bounded]]
 
-    def fits(self, other: Mapping[str, Tensor]) -> bool:
-        """A wrong loss decides alone: its gradients may have lost more digits than it has."""
-        names = ["loss"] if "loss" in self.wrong else list(self.wrong)
-        return all(reproduces(other[name], *self.wrong[name]) for name in names)
+def multiples(names: list[str]) -> Iterator[Fault[Call]]:
+    def times(factor: float, call: Call) -> dict[str, Tensor]:
+        return {name: factor * right for name, right in Steps().results(call).items()}
+
+    listed = ", ".join(names)
+    advice = " If the loss is not meant for training, pass --set without=backward." * (
+        {"x", "y"} <= set(names)
+    )
+    yield Fault(f"No gradient flows into {listed}.{advice}", partial(times, 0))
+    for factor in (-1, 2, 0.5):
+        yield Fault(
+            f"The gradient of {listed} is {factor:g} times what it should be.", partial(times, factor)
+        )
 
 
 def explain(loss: Loss, case: SiglipCase, boundary: Boundary) -> str | None:
-    witnesses = [found for fresh in fresh_cases(loss, case, boundary) if (found := witness(loss, fresh))]
+    found = (attempt(partial(witness, loss, one), one).value for one in fresh_cases(loss, case, boundary))
+    witnesses = [one for one in found if one and one.wrong]
     if len(witnesses) < FEWEST_WITNESSES:
         return None
-    names = list(dict.fromkeys(name for w in witnesses for name in w.wrong))
-    fitting = (
-        diagnosis
-        for diagnosis, steps in FAULTS.items()
-        if all(w.fits(steps.results(w.batch, loss.conventions)) for w in witnesses)
-    )
+    names = list(dict.fromkeys(name for one in witnesses for name in one.wrong))
     if "loss" in names:
-        infinite = all("loss" in w.wrong and w.wrong["loss"][0].isinf() for w in witnesses)
-        return next(fitting, None) or (why_infinite(loss, case, witnesses) if infinite else None)
-    multiples = (
-        f"The gradient of {', '.join(names)} is {factor:g} times what it should be."
-        if factor
-        else f"No gradient flows into {', '.join(names)}."
-        for factor in (0, -1, 2, 0.5)
-        if all(reproduces(factor * right.value, x, right) for w in witnesses for x, right in w.wrong.values())
-    )
+        infinite = all(one.results["loss"][0].isinf() for one in witnesses)
+        named = diagnosis_of(faults_of_steps(), witnesses)
+        return named or (why_infinite(loss, case, witnesses) if infinite else None)
+    named = diagnosis_of([*multiples(names), *faults_of_steps()], witnesses)
     otherwise = f"The backward pass gets {', '.join(f'd{name}' for name in names)} wrong."
-    return f"The forward pass is right. {next(multiples, None) or next(fitting, otherwise)}"
+    return f"The forward pass is right. {named or otherwise}"
 
 
-def why_infinite(loss: Loss, case: SiglipCase, witnesses: list[Witness]) -> str:
+def why_infinite(loss: Loss, case: SiglipCase, witnesses: list[Witness[Call]]) -> str:
     """log(sigmoid(z)) and log(1 + exp(-z)) are lost at the same z, so the words name both."""
 
     def out_of_range(batch: Batch) -> bool:
@@ -128,7 +135,7 @@ def why_infinite(loss: Loss, case: SiglipCase, witnesses: list[Witness]) -> str:
         return bool(wrongness.to(batch.x.dtype).exp().isinf().any())
 
     tame = loss.adapt(case.but(t=1.0, bias=0.0, lengths="unit", grad=""))
-    if all(out_of_range(w.batch) for w in witnesses) and fails(loss.assert_agrees, tame) is False:
+    if all(out_of_range(one.given.batch) for one in witnesses) and fails(loss.assert_agrees, tame) is False:
         return "The loss is infinite where a pair's sigmoid underflows, or its exponential overflows."
     return "The loss is infinite, though the answer fits its dtype."
 
@@ -148,14 +155,13 @@ def fresh_cases(loss: Loss, case: SiglipCase, boundary: Boundary) -> Iterator[Si
         yield fresh
 
 
-def witness(loss: Loss, case: SiglipCase) -> Witness | None:
-    try:
-        with trial(case):
-            results = loss.compared(case)
-    except (Rejected, Discard, Misshapen):
-        return None
-    wrong = {name: (actual, right) for name, (actual, right) in results.items() if not right.admits(actual)}
-    return Witness(loss.batch(case), wrong) if wrong else None
+def witness(loss: Loss, case: SiglipCase) -> Witness[Call]:
+    """A wrong loss decides alone: its gradients may have lost more digits than it has."""
+    results = loss.compared(case)
+    actual, right = results["loss"]
+    with loss.switched(case):
+        call = Call(loss.batch(case), loss.conventions["temperature"], loss.conventions["normalisation"])
+    return Witness(call, results if right.admits(actual) else {"loss": results["loss"]})
 
 
 class LossDiagnoser(Diagnoser[Loss, SiglipCase]):
@@ -170,6 +176,8 @@ class LossDiagnoser(Diagnoser[Loss, SiglipCase]):
         return [("t", max(DEFAULTS["t"]))] if name == "dtype" else []
 
     def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
+        if name == "normalise":
+            return f"its switch set to {' or '.join(map(str, failing))}"
         options = {"grad": "gradients required", "chunk": "a chunk size"}
         if name in options:
             return options[name] if every else None

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,18 +13,17 @@ from torch import Tensor
 from attnspec.core import precision
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.compare import Bounded, assert_within
-from attnspec.core.errors import Misshapen, Rejected, assume
+from attnspec.core.errors import Misshapen, assume
 from attnspec.core.options import FRAMEWORKS, PACES, Options
-from attnspec.core.reasons import absent
 from attnspec.core.subject import Subject
 from attnspec.core.trial import subject_code
 from attnspec.frameworks.detect import Bridge
-from attnspec.infer.signatures import REQUIRED, parameters_of, signature_of
+from attnspec.infer.signatures import REQUIRED, signature_of
 from attnspec.inside.copies import drop_history
 from attnspec.kinds.siglip.bounds import Expected
 from attnspec.kinds.siglip.cases import SCALARS, Batch, SiglipCase
 from attnspec.kinds.siglip.oracle import Tower
-from attnspec.kinds.siglip.signature import Slot, chunk_slot
+from attnspec.kinds.siglip.signature import Placement, Slot
 
 CHOICES = {
     "temperature": ("log", "linear"),
@@ -33,6 +33,19 @@ CHOICES = {
     "pace": PACES,
 }
 CHUNK_IF_REQUIRED = 4
+
+
+@dataclass(frozen=True)
+class Form:
+    """How to call a loss, beyond its conventions."""
+
+    slots: Placement
+    chunk_slot: Slot | None
+    switch_slot: Slot | None
+    start: dict[str, float]
+    position: int
+    framework: str | None
+    needs_group: bool | None
 
 
 class Loss(Subject):
@@ -45,15 +58,25 @@ class Loss(Subject):
         "bias_backward",
         "float32_scalars",
         "chunk_size",
+        "uneven_chunks",
+        "normalise_switch",
         "own_scalars",
     )
+    implies: ClassVar[Mapping[str, Collection[str]]] = {
+        "temperature_backward": ["backward"],
+        "bias_backward": ["backward"],
+        "uneven_chunks": ["chunk_size"],
+    }
 
     def __init__(self, function: Any, options: Options) -> None:
         super().__init__(options)
         self.function = function  # a module is our own copy, so calls may overwrite its scalars
         self.bridge = Bridge(self)
-        self.slots: dict[str, Slot] = {}
-        self.chunk_slot = chunk_slot(function) if callable(function) else None
+        self.slots: Placement = {}
+        self.chunk_slot: Slot | None = None
+        self.switch_slot: Slot | None = None  # it turns normalisation on and off
+        self.switch: dict[str, int] = {}  # the argument that sets it, while a case asks for that
+        self.needs_group: bool | None = None  # a process group; settled by the first call that returns
         self.start: dict[str, float] = {}  # the scalars that a module came with
         self.position = 0  # of the loss, among the one-element tensors returned
 
@@ -81,7 +104,7 @@ class Loss(Subject):
 
     @property
     def learnable(self) -> list[str]:
-        return ["x", "y", *(name for name in SCALARS if self.slots[name].learnable)]
+        return ["x", "y", *(role for role, slot in self.slots.items() if slot.learnable)]
 
     @property
     def finest_dtype(self) -> str:
@@ -97,7 +120,7 @@ class Loss(Subject):
         leaves = {name: live[name] for name in wrt}
         by_name = {slot.name: given[role] for role, slot in self.slots.items() if not slot.owned}
         with self.chunked(chunk) as option, subject_code(vars(batch)), torch.set_grad_enabled(bool(wrt)):
-            result = self.call(given["x"], given["y"], by_name | option)
+            result = self.call(given["x"], given["y"], by_name | option | self.switch)
         tensors = tensors_in(result)
         scalars = [tensor for tensor in tensors if tensor.numel() == 1]
         if len(scalars) <= self.position:
@@ -106,20 +129,40 @@ class Loss(Subject):
         return Result(Returned(scalars, leaves), self.position)
 
     @contextlib.contextmanager
-    def chunked(self, chunk: int | None) -> Iterator[dict[str, int]]:
-        """Set the chunk option for one call, and yield the arguments that this takes."""
-        slot = self.chunk_slot
-        if slot and not slot.owned and (chunk or parameters_of(self.function)[slot.name] is REQUIRED):
-            yield {slot.name: chunk or CHUNK_IF_REQUIRED}
-        elif slot and chunk:
-            own = getattr(self.function, slot.name)
-            setattr(self.function, slot.name, chunk)
+    def setting(self, slot: Slot | None, value: int | None) -> Iterator[dict[str, int]]:
+        """Set an option for a while, and yield the arguments that this takes. None leaves it alone."""
+        if slot is None or value is None:
+            yield {}
+        elif slot.owned:
+            holder, attribute = slot.holder(self.function)
+            own = getattr(holder, attribute)
+            setattr(holder, attribute, value)
             try:
                 yield {}
             finally:
-                setattr(self.function, slot.name, own)
+                setattr(holder, attribute, own)
         else:
-            yield {}
+            yield {slot.name: value}
+
+    def chunked(self, chunk: int | None) -> AbstractContextManager[dict[str, int]]:
+        if chunk is None and self.chunk_slot and self.chunk_slot.value_in(self.function) is REQUIRED:
+            chunk = CHUNK_IF_REQUIRED
+        return self.setting(self.chunk_slot, chunk)
+
+    @contextlib.contextmanager
+    def switched(self, case: SiglipCase) -> Iterator[None]:
+        """Inside this, the subject and the oracle both normalise as the case says."""
+        if case.normalise is None:
+            yield
+            return
+        with (
+            self.conventions.supposing(normalisation="inside" if case.normalise else "caller"),
+            self.setting(self.switch_slot, case.normalise) as self.switch,
+        ):
+            try:
+                yield
+            finally:
+                self.switch = {}
 
     def call(self, x: Tensor, y: Tensor, by_name: dict[str, Any]) -> Any:
         parameters = signature_of(self.function).parameters
@@ -149,15 +192,14 @@ class Loss(Subject):
 
     def compared(self, case: SiglipCase) -> dict[str, tuple[Tensor, Bounded]]:
         """The loss and the gradients that the case asks about, each beside the oracle's."""
-        batch = self.batch(case)
-        expected, result = (
-            self.expect(batch, backward=bool(case.grad)),
-            self(batch, self.wrt(case), case.chunk),
-        )
-        pairs = {"loss": (result.loss, expected.loss)}
-        if case.grad:
-            right = expected.gradients(case.upstream)
-            pairs |= {name: (x, right[name]) for name, x in result.gradients(case.upstream).items()}
+        with self.switched(case):
+            batch = self.batch(case)
+            expected = self.expect(batch, backward=bool(case.grad))
+            result = self(batch, self.wrt(case), case.chunk)
+            pairs = {"loss": (result.loss, expected.loss)}
+            if case.grad:
+                right = expected.gradients(case.upstream)
+                pairs |= {name: (x, right[name]) for name, x in result.gradients(case.upstream).items()}
         return pairs
 
     def assert_agrees(self, case: SiglipCase) -> None:
@@ -165,18 +207,27 @@ class Loss(Subject):
         for name, (actual, expected) in self.compared(case).items():
             assert_within(actual, expected, name)
 
-    def form(self) -> object:
-        return self.slots, self.start, self.position, self.bridge.framework
+    def form(self) -> Form:
+        return Form(
+            slots=self.slots,
+            chunk_slot=self.chunk_slot,
+            switch_slot=self.switch_slot,
+            start=self.start,
+            position=self.position,
+            framework=self.bridge.framework,
+            needs_group=self.needs_group,
+        )
 
-    def take_form(self, form: Any) -> None:
-        self.slots, self.start, self.position, self.bridge.framework = form
+    def take_form(self, form: Form) -> None:
+        self.slots, self.chunk_slot, self.switch_slot = form.slots, form.chunk_slot, form.switch_slot
+        self.start, self.position = form.start, form.position
+        self.bridge.framework, self.needs_group = form.framework, form.needs_group
 
     def exercise(self, case: SiglipCase) -> None:
-        result = self(self.batch(case), self.wrt(case), case.chunk)
-        if case.grad:
-            if not result.raw.requires_grad:
-                raise Rejected(absent("its loss is not differentiable"))
-            result.gradients(case.upstream)
+        with self.switched(case):
+            result = self(self.batch(case), self.wrt(case), case.chunk)
+            if case.grad:
+                result.gradients(case.upstream)
 
 
 @dataclass(frozen=True)

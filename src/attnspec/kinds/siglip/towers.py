@@ -1,7 +1,8 @@
 """Reaches the loss inside a two-tower model of transformers, such as `SiglipModel`."""
 
 import copy
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -9,19 +10,21 @@ from attnspec.core.torch_private import replace_children
 from attnspec.infer.signatures import parameters_of
 
 TOWERS = ("vision_model", "text_model")
+PROJECTIONS = ("visual_projection", "text_projection")  # the last layer of each, where it lies outside
 
 
 def has_towers(thing: Any) -> bool:
-    """CLIP's models are built alike, but own no bias beside their temperature."""
+    """CLIP's models are built alike, so that their loss can be told for what it is."""
     return (
         isinstance(thing, nn.Module)
         and dict(thing.named_children()).keys() >= set(TOWERS)
         and parameters_of(thing).keys() >= {"input_ids", "pixel_values", "return_loss"}
-        and sum(weight.numel() == 1 for weight in thing.parameters(recurse=False)) >= 2
+        and any(weight.numel() == 1 for weight in thing.parameters(recurse=False))
     )
 
 
-class Pooled(NamedTuple):
+@dataclass
+class Pooled:
     last_hidden_state: None
     pooler_output: Tensor
 
@@ -39,7 +42,9 @@ class WithoutTowers(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = copy.copy(model)  # shallow: the towers' weights are never copied
-        replace_children(self.model, {name: PassThrough() for name in TOWERS})
+        stand_ins: dict[str, nn.Module] = {name: PassThrough() for name in TOWERS}
+        stand_ins |= {name: nn.Identity() for name in PROJECTIONS if hasattr(model, name)}
+        replace_children(self.model, stand_ins)
 
     def forward(self, x: Tensor, y: Tensor) -> Any:
         return self.model(pixel_values=x, input_ids=y, return_loss=True)

@@ -52,7 +52,6 @@ class RankedLoss(Loss):
 
     def __init__(self, function: Any, options: Options) -> None:
         super().__init__(function, options)
-        self.needs_group: bool | None = None  # settled by the first call that returns
         self.group: Group | None = None
         self.hung: dict[object, SiglipCase] = {}
         self.world_size = self.declared_size("world_size") or 0
@@ -86,13 +85,6 @@ class RankedLoss(Loss):
 
         result, self.needs_group = in_a_group(call), True
         return Repeated(result.returned, result.position, lambda up: in_a_group(lambda: call().gradients(up)))
-
-    def form(self) -> object:
-        return super().form(), self.needs_group
-
-    def take_form(self, form: Any) -> None:
-        super().take_form(form[0])
-        self.needs_group = form[1]
 
     def joined(self, case: SiglipCase) -> Batch:
         return self.batch(case.but(n=case.n * self.world_size))
@@ -129,6 +121,6 @@ class RankedLoss(Loss):
         """Runs on a rank, where `self` is that rank's copy."""
         case, shard = request
         torch.default_generator.manual_seed(case.seed)
-        self.function = seated(self.function, rank, self.world_size)
+        self.function = seated(self.function, rank, self.world_size, self.options.each("role"))
         result = self(shard, self.wrt(case))
         return {"loss": result.loss} | (result.gradients(case.upstream) if case.grad else {})
