@@ -15,6 +15,7 @@ from attnspec.loading.discovery import discover
 from attnspec.run.bind import bind
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
+from attnspec.run.pinning import pinned_lines
 from gallery import entries
 from gallery.siglip import correct, distributed, probing
 from gallery.siglip.correct import dense, logits_of, unit
@@ -75,6 +76,7 @@ def distance_loss(x, y, margin=1.0, power=1.0):
         (BothViews(), "NT-Xent"),
         (hinge, "another sort of loss"),
         (squares, "another sort of loss"),
+        (lambda image, text, logits, labels, logit_scale: logits.sum(), "another sort of loss: .* labels"),
         (distance_loss, "another sort of loss"),
     ],
 )
@@ -163,3 +165,23 @@ def test_clips_model_is_told_for_what_it_is():
     tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     with pytest.raises(AuditError, match="seems to be CLIP's"):
         bound(transformers.CLIPModel(transformers.CLIPConfig(text_config=tower, vision_config=tower)))
+
+
+@pytest.mark.slow
+def test_a_pinned_contract_holds_until_a_convention_flips_or_an_option_goes():
+    def pinned_to(loss):
+        lines = [line for line in pinned_lines(bound(loss)) if line.key]
+        assert len({line.key for line in lines}) == len(lines)
+        return {
+            line.key: line.value if isinstance(line.value, str) else ",".join(line.value) for line in lines
+        }
+
+    def first(x, y, t, b, normalize=True, rank=0, world_size=1, weight=1):
+        return probing.with_a_switch(x, y, t, b, normalize)
+
+    def flipped(x, y, t, b, normalize=True, rank=0, world_size=1, weight=1):
+        return first(x, y, t.log(), b, normalize)
+
+    settings = pinned_to(first)
+    verdicts = [audited(loss, settings=settings).verdict for loss in (first, flipped, dense)]
+    assert verdicts == ["conforms", "violates", "violates"]

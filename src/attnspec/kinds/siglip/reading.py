@@ -9,10 +9,18 @@ from attnspec.core.errors import AuditError
 from attnspec.core.options import DTYPES
 from attnspec.core.reasons import by_declaration, by_fit
 from attnspec.infer.attempt import attempt, refusal, takes_no_call
+from attnspec.infer.signatures import REQUIRED
 from attnspec.inside.modules import evaluating_copy
 from attnspec.kinds.siglip.cases import SCALARS, SiglipCase
 from attnspec.kinds.siglip.family import other_family
-from attnspec.kinds.siglip.signature import SCALAR_NAMES, Placement, Slot, least_placement, placements
+from attnspec.kinds.siglip.signature import (
+    SCALAR_NAMES,
+    Placement,
+    Slot,
+    after_towers,
+    least_placement,
+    placements,
+)
 from attnspec.kinds.siglip.subject import Loss
 
 ANCHOR = SiglipCase(n=8, width=16, rows="matched", t=3.0, bias=-1.0)
@@ -38,7 +46,14 @@ class Reader:
         """Settle the scalars' roles and the conventions, and return a case that the loss takes."""
         loss = self.loss
         least = least_placement(self.original, known)
-        anchor, taken = self.find_anchor([*placements(loss, self.original, known), least])
+        given = {*loss.roles.values(), *(slot.name for slot in least.values())}
+        required = [name for name, default in after_towers(self.original).items() if default is REQUIRED]
+        if not given.issuperset(required):
+            raise AuditError(
+                f"The target seems to be another sort of loss: beside two towers it needs {', '.join(required)}. "
+                "If it holds SigLIP's, wrap it in a function (x, y, temperature, bias)."
+            )
+        anchor, taken = self.find_anchor(placements(loss, self.original, known), least)
         whole = [slots for slots in taken if len(slots) == len(SCALARS)]
         if whole:
             self.adopt(min(self.readings(whole, anchor), key=lambda one: self.misfits(one, anchor)))
@@ -80,18 +95,18 @@ class Reader:
         self.loss.conventions.update(temperature=reading.temperature, normalisation=reading.normalisation)
         self.loss.position = reading.position
 
-    def find_anchor(self, candidates: list[Placement]) -> tuple[SiglipCase, list[Placement]]:
+    def find_anchor(self, guesses: list[Placement], least: Placement) -> tuple[SiglipCase, list[Placement]]:
         """A case that the subject takes, and the placements under which it does."""
         loss, reasons = self.loss, []
-        distinct = [slots for index, slots in enumerate(candidates) if slots not in candidates[:index]]
+        candidates = guesses if least in guesses else [*guesses, least]
         for dtype, n in product(filter(loss.limits.allow, DTYPES), (ANCHOR.n, 64, 2)):
             anchor, taken = ANCHOR.but(dtype=dtype, n=n), []
-            for slots in distinct:
+            for slots in candidates:
                 self.suppose(slots)
-                if reason := refusal(loss, anchor.but(lengths="unit")):
-                    reasons.append(reason)
-                else:
+                if not (reason := refusal(loss, anchor.but(lengths="unit"))):
                     taken.append(slots)
+                elif slots == least:  # any other error may be our guess's doing
+                    reasons.append(reason)
             if taken:
                 return anchor, taken
         advice = (
