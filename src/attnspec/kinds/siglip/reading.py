@@ -50,7 +50,7 @@ class Reader:
         required = [name for name, default in after_towers(self.original).items() if default is REQUIRED]
         if not given.issuperset(required):
             raise AuditError(
-                f"The target seems to be another sort of loss: beside two towers it needs {', '.join(required)}. "
+                f"The target seems to be another sort of loss: it also needs {', '.join(required)}. "
                 "If it holds SigLIP's, wrap it in a function (x, y, temperature, bias)."
             )
         anchor, taken = self.find_anchor(placements(loss, self.original, known), least)
