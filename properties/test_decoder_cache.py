@@ -17,6 +17,7 @@ cached = partial(law, "decoder.cache", cause=wrong_cache)
     decoder_cases(needs="cache", split="every", length=5, batch=2, padding=["", "left"], draws=0),
 )
 def test_the_cache_equals_the_full_forward_pass(model, case):
+    case = case.but(length=min(case.length, model.capacity))
     inputs = model.inputs(case)
     whole = model.logits(case, inputs)
     for edges in case.splits():

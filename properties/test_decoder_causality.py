@@ -21,8 +21,10 @@ def test_the_future_cannot_change_the_past(model, case):
 @law("decoder.prefix", decoder_cases(), cause=wrong_prefix)
 def test_a_prefix_alone_gives_the_same_logits(model, case):
     inputs = model.inputs(case)
+    shorter = [length for length in range(1, case.length) if length in model.lengths]
+    assume(shorter)
     whole = model.logits(case, inputs)
-    for cut in sorted({1, case.random("cut").randrange(1, case.length)}):
+    for cut in sorted({shorter[0], case.random("cut").choice(shorter)}):
         prefix = inputs[:, :cut]
         alone = model.logits(case, prefix)
         model.assert_same(case, alone, whole[:, :cut], inputs, prefix.is_real(), "the prefix's logits")

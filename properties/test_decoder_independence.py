@@ -2,17 +2,18 @@
 
 import torch
 
-from attnspec import assume, law
+from attnspec import law
 from attnspec.decoder import assert_blind, decoder_cases
 
 MIXED = "A sample's logits depend on the rest of the batch."
 
 
 @law(
-    "decoder.batch", decoder_cases(batch=[2, 3], length=[2, 3, 8, 33, 260], padding=["", "left"]), cause=MIXED
+    "decoder.batch",
+    decoder_cases(needs="batches", batch=[2, 3], length=[2, 3, 8, 33, 260], padding=["", "left"]),
+    cause=MIXED,
 )
 def test_samples_do_not_mix(model, case):
-    assume(case.batch > 1)
     inputs, row = model.inputs(case), case.random("row").randrange(case.batch)
     own = (torch.arange(case.batch) == row)[:, None].expand(-1, case.length)
     assert_blind(model, case, inputs, ~own, own, f"the samples other than {row}")

@@ -2,6 +2,7 @@
 
 from attnspec.kinds.decoder.cache import decode_in_parts
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs, decoder_cases
+from attnspec.kinds.decoder.gradients import backward, slopes
 from attnspec.kinds.decoder.layers import first_layer_to_differ
 from attnspec.kinds.decoder.leaks import assert_blind, gradient_to
 from attnspec.kinds.decoder.loss import losses
@@ -13,6 +14,7 @@ __all__ = [
     "DecoderCase",
     "Inputs",
     "assert_blind",
+    "backward",
     "decode_in_parts",
     "decoder_cases",
     "first_layer_to_differ",
@@ -20,4 +22,5 @@ __all__ = [
     "losses",
     "mean_loss",
     "row_losses",
+    "slopes",
 ]

@@ -1,24 +1,20 @@
 """Feeds tokens through a model's KV cache, whether it returns one, fills one, or keeps its own."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from attnspec.core.errors import Misshapen, Rejected
-from attnspec.core.reasons import absent, gap
 from attnspec.core.trial import monitor, subject_code
 from attnspec.infer.vocabulary import names
 from attnspec.inside.copies import copy_of
 from attnspec.inside.weights import weights_of
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
-from attnspec.kinds.decoder.opening import Opening, by_classes, by_containers, by_methods, depth_of
-from attnspec.kinds.decoder.signature import holds_tensors
-from attnspec.kinds.decoder.subject import Decode, comparable
+from attnspec.kinds.decoder.opening import depth_of
+from attnspec.kinds.decoder.signature import comparable, holds_tensors
+from attnspec.kinds.decoder.subject import Decode
 
 
 def decode_in_parts(
@@ -26,11 +22,10 @@ def decode_in_parts(
 ) -> tuple[Tensor, Tensor]:
     """The logits from feeding the parts between `edges`, and the positions (B, L) that it gave them for."""
     module, batch = model.copy_in(case.dtype), len(inputs.tokens)
-    internal = "cache" not in model.roles
-    if internal:
+    if "cache" not in model.roles or model.opening.way == "method":
         module = copy_of(module)  # what it remembers must not reach the other laws
-        if "start" not in model.roles:
-            inputs = inputs if inputs.positions is not None else inputs.but(positions=inputs.places())
+    if model.writes_at_positions() and inputs.positions is None:
+        inputs = inputs.but(positions=inputs.places())
     cache = open_cache(model, module, batch)
     parts, given = [], torch.zeros_like(inputs.is_real())
     for start, end in pairwise(edges):
@@ -38,9 +33,8 @@ def decode_in_parts(
         if part.positions is None and model.requires("positions"):
             part = part.but(positions=part.places() + start)
         caching = {"cache": cache, "use_cache": True, "start": start}
-        if (inputs.real is not None or model.requires("real")) and model.conventions[
-            "cached_mask"
-        ] == "whole":
+        is_masked = inputs.real is not None or model.requires("real")
+        if is_masked and model.conventions["cached_mask"] == "whole":
             caching["real"] = inputs.is_real()[:, :end]
         result = model.call(case, part, module, **caching)
         logits = comparable(result.logits(batch, end - start, or_last=True))
@@ -73,40 +67,3 @@ def open_cache(model: Decode, module: nn.Module, batch: int) -> Any:
         if opening.per_layer:
             return [monitor.get().make(function, arguments) for _ in range(depth_of(module))]
         return monitor.get().make(function, arguments)
-
-
-def openings(model: Decode) -> Iterator[Opening]:
-    """Those that the model offers come first."""
-    yield from by_methods(model.module)
-    yield Opening()
-    if "cache" in model.roles:
-        yield from by_classes(model.module)
-        yield from by_containers(model.module)
-
-
-def find_cache(model: Decode, case: DecoderCase) -> None:
-    """Keep the first way in which a step remembers the tokens before it, rightly or not."""
-    inputs = model.inputs(case)
-    others = model.rewritten(case, inputs, inputs.places() < case.length - 1)
-    edges, forgetful = list(range(case.length + 1)), None
-    takes_one = model.roles.keys() & {"cache", "use_cache", "start", "positions"}
-    for opening in openings(model) if takes_one else ():
-        model.opening = opening
-        with contextlib.suppress(Rejected, Misshapen):
-            first, second = (decode_in_parts(model, case, x, edges)[0][:, -1] for x in (inputs, others))
-            if not first.equal(second):
-                is_inside = "cache" not in model.roles and opening.way == "literal"
-                model.notes.append(f"its cache {'is kept inside' if is_inside else opening}")
-                return
-            module = copy_of(model.copy_in(case.dtype))
-            cache = open_cache(model, module, case.batch)
-            result = model.call(case, inputs, module, cache=cache, use_cache=True)
-            if "cache" in model.roles and (holds_tensors(result.cache()) or holds_tensors(cache)):
-                forgetful = forgetful or model.opening
-    if forgetful:  # it writes a cache and never reads it, which is for the law to report
-        model.opening = forgetful
-    else:
-        unknown = gap("no way was found to start its cache; give it a method new_cache()")
-        model.limits.refuse(
-            "cache", because=unknown if "cache" in model.roles else absent("it takes no cache")
-        )

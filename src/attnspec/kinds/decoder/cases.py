@@ -52,14 +52,38 @@ class DecoderCase(Case):
     ignored: bool = False  # whether some of them are the label to ignore
     padding: str = ""  # "none" is a mask that hides nothing; then "left", "right" or "both"
     packed: bool = False
-    split: str = ""  # how the tokens are fed through the cache: "steps", "prefill", "chunks" or "every"
+    # How the tokens are fed through the cache: "steps", "prefill", "chunks" or "every". Probes cut
+    # once, before the "last" token or before the "rest" that follow the first.
+    split: str = ""
     positions: bool = False  # whether they are passed even where the model could count them
     against: bool = False
+    gradients: bool = False
 
     def features(self) -> Features:
-        causes = {"against": "against", "loss": "loss", "cache": "split", "packing": "packed"}
-        causes |= {name: name for name in ("padding", "ignored", "positions", "training")}
-        return super().features() | {name: (cause,) for name, cause in causes.items() if getattr(self, cause)}
+        cached, has_many_steps = bool(self.split), self.split == "steps" and self.length - 1 > MOST_STEPS
+        asked = [
+            ("against", self.against, "against"),
+            ("gradients", self.gradients, "gradients"),
+            ("loss", self.loss, "loss"),
+            ("cache", cached, "split"),
+            (
+                "prefill",
+                self.split in ("prefill", "chunks", "every", "last") or has_many_steps,
+                "split length",
+            ),
+            ("chunks", self.split in ("chunks", "every", "rest"), "split"),
+            ("packing", self.packed, "packed"),
+            ("batches", self.batch > 1, "batch"),
+            ("cached_batches", cached and self.batch > 1, "batch"),
+            ("padding", self.padding, "padding"),
+            ("left_padding", self.padding in ("left", "both"), "padding"),
+            ("right_padding", self.padding in ("right", "both"), "padding"),
+            ("cached_padding", cached and self.padding, "padding"),
+            ("ignored", self.ignored, "ignored"),
+            ("positions", self.positions, "positions"),
+            ("training", self.training, "training"),
+        ]
+        return super().features() | {name: tuple(causes.split()) for name, holds, causes in asked if holds}
 
     def work(self) -> int:
         return self.batch * self.length
@@ -95,6 +119,8 @@ class DecoderCase(Case):
             cuts = [list(some) for count in range(self.length) for some in combinations(inner, count)]
         elif self.split == "steps":
             cuts = [list(inner[-MOST_STEPS:])]
+        elif self.split in ("last", "rest"):
+            cuts = [[inner[-1] if self.split == "last" else 1]]
         elif self.split == "prefill":
             cuts = [list(inner[-rng.randint(1, 8) :])]
         else:

@@ -1,6 +1,7 @@
 """The causes behind a wrong loss or a wrong cache, each confirmed on fresh tokens."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 from attnspec.core.compare import Bounded, as_float64
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.diagnoser import Diagnoser
-from attnspec.diagnose.faults import FEWEST_WITNESSES, randomness, reproduces
+from attnspec.diagnose.faults import FEWEST_WITNESSES, Fault, Witness, diagnosis_of, randomness
 from attnspec.infer.attempt import fails
 from attnspec.inside.layers import recording
 from attnspec.kinds.decoder.cache import decode_in_parts
@@ -22,15 +23,17 @@ from attnspec.kinds.decoder.subject import Decode
 POISONED = "The logits of real tokens are NaN."
 
 
-def fresh_cases(model: Decode, case: DecoderCase) -> list[DecoderCase]:
-    steps = range(1, FEWEST_WITNESSES + 1)
-    return [model.adapt(case.but(seed=case.seed + n, length=case.length + 2 + n, batch=3)) for n in steps]
+def fresh_cases(model: Decode, case: DecoderCase, count: int = FEWEST_WITNESSES) -> list[DecoderCase]:
+    batch, steps = 3 if model.takes(case.but(batch=3)) else case.batch, range(1, count + 1)
+    return [model.adapt(case.but(seed=case.seed + n, length=case.length + 2 + n, batch=batch)) for n in steps]
 
 
 def faulty_losses(model: Decode, logits: Tensor, targets: Tensor) -> Iterator[tuple[str, Tensor]]:
     def mean(logits: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
         rows = logits.flatten(0, -2), targets.flatten()
-        return F.cross_entropy(*rows, ignore_index=model.ignore_index, reduction=reduction)
+        return F.cross_entropy(
+            *rows, ignore_index=model.ignore_index, reduction=reduction, label_smoothing=model.smoothing
+        )
 
     if model.conventions["targets"] == "shifted_inside":
         yield "The labels are not shifted, so each position predicts its own label.", mean(logits, targets)
@@ -50,16 +53,19 @@ def faulty_losses(model: Decode, logits: Tensor, targets: Tensor) -> Iterator[tu
 
 
 def wrong_loss(model: Decode, case: DecoderCase, _: Boundary) -> str | None:
-    fitting = []
-    for fresh in fresh_cases(model, case):
+    """Each witness is given the loss that each fault would have returned."""
+    witnesses = []
+    for fresh in fresh_cases(model, case, 2 * FEWEST_WITNESSES):  # some draws ignore no label that matters
         inputs = labelled(model, fresh, "targets")
         assert inputs.targets is not None
-        returned, right = both_losses(model, fresh, inputs)
-        faulty = faulty_losses(model, model.logits(fresh, inputs.but(targets=None)), inputs.targets)
-        if not right.admits(returned):
-            fitting.append([why for why, loss in faulty if reproduces(loss, returned, right)])
-    confirmed = fitting[0] if len(fitting) > 1 else []
-    return next((why for why in confirmed if all(why in others for others in fitting)), None)
+        faulty = dict(faulty_losses(model, model.logits(fresh, inputs.but(targets=None)), inputs.targets))
+        witnesses.append(Witness(faulty, {"loss": both_losses(model, fresh, inputs)}))
+    faults = [Fault(why, partial(loss_under, why)) for why in witnesses[0].given]
+    return diagnosis_of(faults, witnesses)
+
+
+def loss_under(why: str, faulty: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {"loss": faulty[why]}
 
 
 def wrong_cache(model: Decode, case: DecoderCase, _: Boundary) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from torch import nn
 
 from attnspec.infer.signatures import REQUIRED, parameters_of
+from attnspec.infer.vocabulary import names, words_of
 
 STARTS_A_CACHE = re.compile(
     r"(new|init|initial|initiali[sz]e|make|create|empty|build|alloc|allocate|prepare|enable|set|setup"
@@ -49,6 +50,13 @@ class Opening:
         return f"starts {'with' if self.way == 'method' else 'as'} {self.name}()"
 
 
+def is_about_a_cache(name: str) -> bool:
+    """A cache of keys and values, that is, and not one of angles or masks."""
+    words = set(words_of(name))
+    is_of_a_table = not words.isdisjoint([*names("position_word"), "mask"])
+    return not (name.startswith("_") or is_of_a_table or words.isdisjoint(["cache", "caches", "cached"]))
+
+
 def file_of(module: nn.Module) -> object:
     return sys.modules.get(type(module).__module__, object)
 
@@ -72,7 +80,7 @@ def arguments_for(function: Callable[..., Any]) -> tuple[tuple[str, str], ...]:
 
 def by_methods(module: nn.Module) -> Iterator[Opening]:
     for name in filter(STARTS_A_CACHE.fullmatch, dir(type(module))):
-        if callable(getattr(type(module), name)):
+        if callable(getattr(type(module), name)) and not hasattr(nn.Module, name):
             yield Opening("method", name, arguments_for(getattr(module, name)))
 
 

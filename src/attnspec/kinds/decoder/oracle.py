@@ -16,7 +16,20 @@ def row_losses(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> Bounded:
     return Bounded(lse - chosen, 4 * p.u * (chosen.abs() + lse.abs() + entropy + 1) + summed)
 
 
-def mean_loss(logits: Tensor, targets: Tensor, dtype: torch.dtype) -> Bounded:
+def uniform_losses(logits: Tensor, dtype: torch.dtype) -> Bounded:
+    """The mean of each position's losses over every class that its target could be."""
+    p, logits = precision_of(dtype), as_float64(logits)
+    likeliest = row_losses(logits, logits.argmax(-1), dtype)
+    value = logits.logsumexp(-1) - logits.mean(-1)
+    summed = (2 * p.u + logits.shape[-1] * p.u_sum) * value
+    return Bounded(value, likeliest.bound + 4 * p.u * logits.abs().mean(-1) + summed)
+
+
+def mean_loss(logits: Tensor, targets: Tensor, dtype: torch.dtype, smoothing: float = 0.0) -> Bounded:
     p, rows = precision_of(dtype), row_losses(logits, targets, dtype)
+    if smoothing:
+        uniform = uniform_losses(logits, dtype)
+        value = rows.value.lerp(uniform.value, smoothing)
+        rows = Bounded(value, rows.bound.lerp(uniform.bound, smoothing) + 4 * p.u * value)
     rounding = (2 * p.u + targets.numel() * p.u_sum) * (rows.value + rows.bound)
     return Bounded(rows.value.mean(), (rows.bound + rounding).mean())

@@ -47,11 +47,13 @@ def build(name: str, options: Options, *, real: bool) -> nn.Module:
     trust, factory = {"trust_remote_code": remote == "true"}, transformers.AutoModelForCausalLM
     torch.default_generator.manual_seed(options.seed % 2**63)
     model: nn.Module
+    whole = None
     try:
+        whole = transformers.AutoConfig.from_pretrained(name, **trust)
         if real:
             model = factory.from_pretrained(name, **trust)
             return model
-        config = transformers.AutoConfig.from_pretrained(name, **trust).get_text_config(decoder=True)
+        config = whole.get_text_config(decoder=True)
         config = type(config).from_dict(shrunk(config.to_dict()))
         with torch.device("meta"):
             size = sum(weight.numel() for weight in factory.from_config(config, **trust).parameters())
@@ -59,12 +61,26 @@ def build(name: str, options: Options, *, real: bool) -> nn.Module:
             raise ValueError(f"its config keeps {size:,} parameters when shrunk")
         model = factory.from_config(config, dtype=torch.float32, **trust)
     except Exception as error:
+        if whole is not None and not has_a_causal_model(whole):
+            family = "an encoder-decoder" if whole.is_encoder_decoder else "a model of another family"
+            raise AuditError(
+                f"hf:{name} seems to be {family}: transformers has no causal language model of the type "
+                f"{whole.model_type}. Audit one of its attention modules instead."
+            ) from None
         step = "Check the name" if real else "Check the name, or try --set weights=real"
         if "trust_remote_code" in str(error):
             step = "If you trust the code that it brings, pass --set remote_code=true"
         cause = next(iter(str(error).strip().splitlines()), "").rstrip(".")
         raise AuditError(f"Cannot build hf:{name}: {type(error).__name__}: {cause}. {step}.") from None
     return model
+
+
+def has_a_causal_model(config: Any) -> bool:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    parts = (config, config.get_text_config(decoder=True))
+    brings_one = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    return brings_one or any(type(part) in MODEL_FOR_CAUSAL_LM_MAPPING for part in parts)
 
 
 def shrunk(config: dict[str, Any]) -> dict[str, Any]:

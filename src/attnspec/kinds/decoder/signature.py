@@ -4,13 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from attnspec.core.autodiff import tensors_in
+from attnspec.core.compare import as_float64
 from attnspec.core.errors import Misshapen
 from attnspec.infer.declarations import declarations
 from attnspec.infer.vocabulary import names
 
+FORBIDDEN = torch.finfo(torch.float16).min  # a logit at or below this stands for -inf
 TOKENS = names("tokens")
 ROLES = {
     "targets": names("targets"),
@@ -21,6 +24,15 @@ ROLES = {
 
 def declared(module: nn.Module, *concepts: str) -> Iterator[Any]:
     return (declaration.value for declaration in declarations(module, names(*concepts)))
+
+
+def table_sizes(module: nn.Module) -> list[int]:
+    return [part.num_embeddings for part in module.modules() if isinstance(part, nn.Embedding)]
+
+
+def comparable(logits: Tensor) -> Tensor:
+    """Some models forbid a token with a logit of -inf, and two of those agree."""
+    return as_float64(logits).clamp(min=FORBIDDEN)
 
 
 @dataclass(frozen=True)

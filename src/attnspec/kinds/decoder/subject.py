@@ -1,25 +1,43 @@
 """A language model as the laws see it: tokens in, logits out."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from attnspec.core.cases import Case
-from attnspec.core.compare import Bounded, as_float64, assert_within
+from attnspec.core.compare import Bounded, assert_within
+from attnspec.core.contract import Contract
+from attnspec.core.errors import Rejected
 from attnspec.core.options import Options
 from attnspec.core.precision import CONVENTIONS, precision_of
-from attnspec.core.trial import subject_code
+from attnspec.core.reasons import by_declaration, by_fit
+from attnspec.core.trial import compared, subject_code
 from attnspec.infer.roles import assign_named_roles, assign_users_roles
 from attnspec.infer.signatures import REQUIRED, parameters_of
+from attnspec.infer.vocabulary import names
 from attnspec.inside.copies import copy_of
 from attnspec.inside.modules import ModuleSubject
 from attnspec.inside.noise import jittered
-from attnspec.kinds.decoder.cases import DecoderCase, Inputs
+from attnspec.kinds.decoder.cases import LONGEST, DecoderCase, Inputs
 from attnspec.kinds.decoder.opening import Opening
-from attnspec.kinds.decoder.signature import ROLES, Result, declared
+from attnspec.kinds.decoder.signature import FORBIDDEN, ROLES, Result, comparable, declared
 
-FORBIDDEN = torch.finfo(torch.float16).min  # a logit at or below this stands for -inf
+
+@dataclass(frozen=True)
+class Form:
+    """What probing found beyond roles and conventions. `Decode` says what each field means."""
+
+    alphabet: Tensor
+    lengths: Sequence[int]
+    ignore_index: int
+    smoothing: float
+    trains_on_targets: bool
+    opening: Opening
+    capacity: int
+    original: Contract | None
 
 
 class Decode(ModuleSubject):
@@ -29,6 +47,7 @@ class Decode(ModuleSubject):
         "logits": ("all", "all_with_targets", "all_without_targets", "last"),
         "targets": ("aligned", "shifted_inside"),
         "loss": ("cross_entropy", "with_auxiliary"),
+        "labels": ("hard", "smoothed"),
         "padding_mask": ("keep", "keep_bool", "block"),
         "cached_mask": ("whole", "new"),
         "positions": ("per_row", "shared"),
@@ -36,8 +55,21 @@ class Decode(ModuleSubject):
         "packed_positions": ("restart", "continue"),
         "float32_products": CONVENTIONS["float32_products"],
     }
-    declarable = ("vocabulary", "length", "ignore_index", "remote_code")
-    features = ("loss", "ignored", "padding", "packing", "cache", "positions", "training", "against")
+    declarable = ("vocabulary", "length", "ignore_index", "label_smoothing", "remote_code")
+    # Each finer feature, with those that it is a part of.
+    implies: ClassVar = {
+        "ignored": ("loss",),
+        "left_padding": ("padding",),
+        "right_padding": ("padding",),
+        "prefill": ("cache",),
+        "chunks": ("cache",),
+        "cached_batches": ("cache", "batches"),
+        "cached_padding": ("cache", "padding"),
+    }
+    features = (
+        *("loss", "padding", "packing", "cache", "positions", "training", "gradients", "against"),
+        *("batches", "other_lengths", *implies),
+    )
 
     def __init__(self, module: Any, options: Options) -> None:
         super().__init__(module, options)
@@ -47,29 +79,56 @@ class Decode(ModuleSubject):
         self.pad_ids = sorted({int(token) for token in declared(module, "pad_id", "ignore_index")})
         assign_users_roles(self, self.parameters, ROLES)
         assign_named_roles(self, self.parameters, ROLES)
-        if type(self.parameters.get(self.roles.get("positions", ""))) is int:  # such as pos=0
+        positions = self.roles.get("positions", "")
+        if type(self.parameters.get(positions)) is int and not self.roles.is_the_users(positions):  # pos=0
             self.roles["start"] = self.roles.pop("positions")
+        if (mask := self.roles.get("real")) in names("pad_tokens"):
+            self.conventions.pin("padding_mask", "block", by_declaration(f"its parameter {mask}"))
         self.alphabet = torch.zeros(1, dtype=torch.long)  # the tokens to draw; 0 is safe until they are found
+        self.lengths: Sequence[int] = range(1, LONGEST + 1)  # that it takes without a cache
         self.ignore_index = -100
+        self.smoothing = 0.0  # the share of each label that its loss spreads over all classes
+        self.trains_on_targets = False  # it cannot run in training mode without them
         self.opening = Opening()
+        self.capacity = LONGEST  # of its cache, in tokens
         self.original: Decode | None = None
         self.jittered: dict[str, list[nn.Module]] = {}
 
-    def form(self) -> object:
-        return self.alphabet, self.ignore_index, self.opening, self.original and self.original.contract()
+    def form(self) -> Form:
+        return Form(
+            alphabet=self.alphabet,
+            lengths=self.lengths,
+            ignore_index=self.ignore_index,
+            smoothing=self.smoothing,
+            trains_on_targets=self.trains_on_targets,
+            opening=self.opening,
+            capacity=self.capacity,
+            original=self.original.contract() if self.original else None,
+        )
 
-    def take_form(self, form: Any) -> None:
-        self.alphabet, self.ignore_index, self.opening, contract_of_original = form
-        if self.original:
-            self.original.sign(contract_of_original)
+    def take_form(self, form: Form) -> None:
+        self.alphabet, self.lengths = form.alphabet, form.lengths
+        self.ignore_index, self.smoothing = form.ignore_index, form.smoothing
+        self.trains_on_targets = form.trains_on_targets
+        self.opening, self.capacity = form.opening, form.capacity
+        if self.original and form.original:
+            self.original.sign(form.original)
+
+    def is_like_transformers(self) -> bool:
+        return self.first_parameter == "input_ids"
+
+    def writes_at_positions(self) -> bool:
+        """Whether only its positions could tell a cache inside it where the new tokens go."""
+        has_no_other_way = self.roles.keys().isdisjoint(["cache", "start"])
+        return "positions" in self.roles and has_no_other_way and self.limits.allow("cache")
 
     def requires(self, role: str) -> bool:
         return role in self.roles and self.parameters[self.roles[role]] is REQUIRED
 
     def takes(self, case: Case) -> bool:
-        """Any length up to the longest, so that a boundary can be found between those that are generated."""
+        """Any of its lengths, so that a boundary can be found between those that are generated."""
         rounded = self.adapt(case).size("length")
-        return rounded >= case.size("length") and super().takes(case.but(length=rounded))
+        return case.size("length") in self.lengths and super().takes(case.but(length=rounded))
 
     def inputs(self, case: DecoderCase) -> Inputs:
         inputs = Inputs(case.draw(self.alphabet, "tokens"))
@@ -81,6 +140,8 @@ class Decode(ModuleSubject):
         elif case.positions or case.padding in ("left", "both"):
             # Like transformers' generate: a model that takes positions is told where each row starts.
             inputs = inputs.but(positions=(inputs.is_real().cumsum(1) - 1).clamp(min=0))
+        if not self.limits.allow("positions") and not self.requires("positions"):
+            inputs = inputs.but(positions=None)
         if case.loss and self.conventions["logits"] in ("all", "all_with_targets"):
             inputs = inputs.but(targets=case.draw(self.alphabet, "targets"))
         return inputs
@@ -123,6 +184,10 @@ class Decode(ModuleSubject):
     def call(
         self, case: DecoderCase, inputs: Inputs, module: nn.Module, *, grad: bool = False, **caching: Any
     ) -> Result:
+        if not caching and (length := inputs.tokens.shape[1]) not in self.lengths:
+            raise Rejected(by_fit(f"it takes no {length} tokens"))
+        if case.training and self.trains_on_targets and inputs.targets is None:
+            inputs = inputs.but(targets=inputs.tokens)
         tokens, keywords = self.placed(inputs.tokens), self.keywords(inputs, **caching)
         torch.manual_seed(case.seed)  # the same dropout in each call of a case
         with subject_code({"tokens": tokens, **keywords}), torch.set_grad_enabled(grad):
@@ -139,9 +204,6 @@ class Decode(ModuleSubject):
             return comparable(self.call(case, inputs, module).logits(batch, length))
         results = (self.call(case, inputs[:, : end + 1], module) for end in range(length))
         return comparable(torch.cat([result.logits(batch, 1, or_last=True) for result in results], 1))
-
-    def exercise(self, case: DecoderCase) -> None:
-        self.call(case, self.inputs(case), self.ready(case))
 
     def neighbours(self, case: DecoderCase) -> list[nn.Module]:
         if case.dtype not in self.jittered:
@@ -164,11 +226,8 @@ class Decode(ModuleSubject):
         noise = torch.zeros(()) if agree else self.noise(case, inputs)
         if not agree or not expected[where].isfinite().all():
             assert_within(actual, Bounded(expected, noise).only(where[..., None]), what)
-
-
-def comparable(logits: Tensor) -> Tensor:
-    """Some models forbid a token with a logit of -inf, and two of those agree."""
-    return as_float64(logits).clamp(min=FORBIDDEN)
+        else:
+            compared(bool(where.any()))
 
 
 def spread(up: Tensor, down: Tensor, dtype: torch.dtype) -> Tensor:
