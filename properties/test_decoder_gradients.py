@@ -1,7 +1,7 @@
 """The backward pass differentiates what the forward pass computes."""
 
 from attnspec import assert_within, assume, law
-from attnspec.core.errors import blaming
+from attnspec.core.errors import Violation, blaming
 from attnspec.core.trial import compared
 from attnspec.decoder import backward, decoder_cases, slopes
 
@@ -22,7 +22,8 @@ def test_the_gradients_give_the_slope(model, case):
     for name, gradient in gradients.items():
         assert gradient.isfinite().all(), f"the gradient of {name} is not finite"
     compared(True)
-    assert any(gradient.any() for gradient in gradients.values()), "every gradient is zero"
+    if not any(gradient.any() for gradient in gradients.values()):
+        raise Violation("every gradient is zero", diagnosis=NOT_THE_DERIVATIVE)
     hits = misses = 0
     while hits < TO_ACQUIT and misses < TO_CONVICT:
         claimed, measured = slopes(model, case, upstream, gradients, f"direction {hits + misses}")

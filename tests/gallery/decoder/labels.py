@@ -29,4 +29,21 @@ PositionsFromThePad ; [Pp]ositions ; padding (left|both)
 PositionsRestartInTheCache ; [Pp]ositions ; ; cache
 StepsForgetPadding ; step sees the padding ; padding left.*split|split.*padding left ; cache
 StepsOutgrowTheWindow ; ; length > 12 ; cache
+BackwardBreaks ; by accident
+BreaksOnOneLength ; by accident
+BreaksOnOneSample ; by accident
+GPTWithNoMask ; ; ; {LEAK}
+KeepMaskBlocks ; padding_mask=block ; ; {LEAK}|If that is intended
+LossAlwaysBreaks ; by accident
+LossIsDetached ; detached ; loss ; If that is intended
+MaskAlwaysBreaks ; by accident
+OddNameCountsPadding ; [Pp]ositions ; padding (left|both)
+PositionsAreIgnored ; positions.*ignored ; ; If that is intended
+RightPaddingIsSeen ; ; padding ; {LEAK}
+SecondStepBreaks ; by accident
+SmoothsAndShiftsTwice ; shifted (again|twice)
+StaticCacheLagsBehind ; [Pp]ositions ; ; cache
+StepsMissTheFirstKey ; ; ; cache
+TypoInTraining ; by accident
+WeightsAreDetached ; detached ; ; If that is intended
 """

@@ -110,6 +110,28 @@ class TrainsOnlyWithTargets(Plain):
 
 
 @right
+class KeepsItsLoss(Plain):
+    def forward(self, tokens, targets=None):
+        logits = self.run(tokens)[0]
+        self.last_loss = None if targets is None else self.loss(logits, targets)
+        return logits
+
+
+@right
+class CountsItsSteps(Plain):
+    """It is given its cache, and keeps its place in it by itself."""
+
+    place = 0
+
+    def forward(self, tokens, cache=None):
+        positions = self.place + torch.arange(tokens.size(1))[None]
+        logits, present = self.run(tokens, positions=positions, past=cache)
+        if cache is not None:
+            cache[:], self.place = present, self.place + tokens.size(1)
+        return logits
+
+
+@right
 class RightPaddingOnly(Rotary):
     def hide(self, visible, real, documents):
         assert real is None or real[:, 0].all(), "pad on the right"

@@ -21,9 +21,8 @@ def decode_in_parts(
     model: Decode, case: DecoderCase, inputs: Inputs, edges: list[int]
 ) -> tuple[Tensor, Tensor]:
     """The logits from feeding the parts between `edges`, and the positions (B, L) that it gave them for."""
-    module, batch = model.copy_in(case.dtype), len(inputs.tokens)
-    if "cache" not in model.roles or model.opening.way == "method":
-        module = copy_of(module)  # what it remembers must not reach the other laws
+    # Even beside a cache of ours it may count its steps, and that must not reach the other laws.
+    module, batch = copy_of(model.copy_in(case.dtype)), len(inputs.tokens)
     if model.writes_at_positions() and inputs.positions is None:
         inputs = inputs.but(positions=inputs.places())
     cache = open_cache(model, module, batch)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnspec.core.autodiff import tensors_in
 from attnspec.core.contract import Offer
@@ -33,7 +33,7 @@ class Start:
     opening: Opening
     positions: str  # the convention that was tried with it
     remembers: bool  # a step reads the tokens before it, rightly or not
-    writes: bool  # the first call left tensors in the cache that it was given, or returned some
+    writes: bool  # the first call left something in a cache, and no parameter is a mystery
     refusal: Reason | None
 
 
@@ -63,11 +63,32 @@ def openings(model: Decode) -> Iterator[Opening]:
         yield from by_containers(model.module)
 
 
-def first_call(model: Decode, case: DecoderCase) -> list[object]:
-    """The copy that took one token, the cache that it was given, and the one that it returned."""
+def first_call(model: Decode, case: DecoderCase) -> tuple[nn.Module, list[object]]:
+    """The copy that took one token, with the cache that it was given and the one that it returned."""
     module, token = copy_of(model.copy_in(case.dtype)), model.inputs(case)[:, :1]
+    if model.writes_at_positions():
+        token = token.but(positions=token.places())
     cache = open_cache(model, module, case.batch)
-    return [module, cache, model.call(case, token, module, cache=cache, use_cache=True).cache()]
+    return module, [cache, model.call(case, token, module, cache=cache, use_cache=True).cache()]
+
+
+def state_of(module: nn.Module) -> list[Tensor]:
+    return tensors_in([vars(part) for part in module.modules()])
+
+
+def writes(model: Decode, case: DecoderCase) -> bool:
+    """Whether a call leaves its token in a cache. One inside the model counts only if we asked for it."""
+    if free_parameters(model) and not model.is_like_transformers():  # one of them may make it read
+        return False
+    module, caches = first_call(model, case)
+    if "cache" in model.roles:
+        return any(map(holds_tensors, caches))
+    is_asked = "use_cache" in model.roles or is_about_a_cache(model.opening.name)
+    if not is_asked or model.roles.keys().isdisjoint(["use_cache", "start", "positions"]):
+        return False
+    others = (first_call(model, case.but(seed=case.seed + n))[0] for n in (1, 2))  # two tokens may be equal
+    pairs = (pair for other in others for pair in zip(state_of(module), state_of(other), strict=False))
+    return any(not ours.nan_to_num().equal(theirs.nan_to_num()) for ours, theirs in pairs)
 
 
 def starts(model: Decode, case: DecoderCase) -> Iterator[Start]:
@@ -78,9 +99,6 @@ def starts(model: Decode, case: DecoderCase) -> Iterator[Start]:
         first, second = (decode_in_parts(model, case, x, edges)[0][:, -1] for x in (inputs, others))
         return not first.equal(second)
 
-    def writes() -> bool:
-        return "cache" in model.roles and any(map(holds_tensors, first_call(model, case)[1:]))
-
     conventions = model.conventions
     shapes = (
         conventions.candidates("positions") if model.writes_at_positions() else [conventions["positions"]]
@@ -90,7 +108,7 @@ def starts(model: Decode, case: DecoderCase) -> Iterator[Start]:
             model.opening = opening
             with conventions.supposing(positions=shape):
                 stepped = attempt(remembers, case)
-                written = bool(stepped.value or attempt(writes, case).value)
+                written = bool(stepped.value or attempt(lambda: writes(model, case), case).value)
             yield Start(opening, shape, bool(stepped.value), written, stepped.refusal)
 
 
@@ -114,9 +132,7 @@ def find_cache(model: Decode, case: DecoderCase) -> None:
     if not signs:
         model.limits.refuse("cache", because=absent("it shows no sign of a cache"))
         return
-    # Once it has written a cache, handing that back is the one way on, unless some parameter is a mystery.
-    is_understood = model.is_like_transformers() or not free_parameters(model)
-    certain = start is not None and start.writes and is_understood
+    certain = start is not None and start.writes  # handing that back is the one way on
     parameters = [sign for sign in signs if sign in model.parameters]
     model.offers += [
         Offer(name, "cache", "decoder.cache", certain=certain) for name in parameters or signs[:1]
@@ -185,9 +201,9 @@ def find_capacity(model: Decode, case: DecoderCase) -> None:
     if not model.limits.allow("prefill") or not (reason := refuses(longest)):
         return
     capacity = longest_taken(2, longest, refuses)
-    module, *caches = attempt(lambda: first_call(model, case), case).otherwise([model.module])
+    module, caches = attempt(lambda: first_call(model, case), case).otherwise((model.module, []))
     held = [tensor for cache in caches for tensor in tensors_in([cache, fields_of(cache)])]
-    sizes = own_lengths(module) | {size for tensor in held for size in tensor.shape}  # type: ignore[arg-type]
+    sizes = own_lengths(module) | {size for tensor in held for size in tensor.shape}
     windows = {window.value for window in declarations(model.module, names("window"))}
     if reason.source is Source.REFUSAL or capacity in sizes - windows:
         model.capacity = capacity

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from attnspec.core.autodiff import Returned, tensors_in
 from attnspec.core.compare import as_float64
-from attnspec.core.errors import Misshapen, Rejected, Violation
+from attnspec.core.errors import Violation
+from attnspec.core.trial import compared
+from attnspec.infer.attempt import attempt
 from attnspec.inside.copies import copy_of
 from attnspec.inside.layers import blame, recording
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
@@ -53,19 +55,22 @@ def gradient_to(
         nudges["embedding"] = torch.zeros_like(output, requires_grad=True)
         return output + nudges["embedding"]
 
-    # A model for inference alone is still judged on its outputs.
-    with contextlib.suppress(Rejected, Misshapen), contextlib.ExitStack() as hooks:
+    def gradient() -> Tensor | None:
+        result = model.call(case, inputs, module, grad=True)
+        output = layers.get(layer) if layer else result.logits(*inputs.tokens.shape)
+        if not nudges or output is None:
+            return None
+        flow = torch.randn(output.shape, generator=case.generator("upstream")) * watched[..., None]
+        found = Returned([output], nudges).gradients({0: (scale * flow).to(output)})["embedding"]
+        return as_float64(found)[hidden].nan_to_num(0, 0, 0) / scale
+
+    with contextlib.ExitStack() as hooks:
         for part in module.modules():
             if isinstance(part, nn.Embedding):
                 hooks.enter_context(part.register_forward_hook(nudge))
         layers = hooks.enter_context(recording(module, inputs.tokens.shape)) if layer else {}
-        result = model.call(case, inputs, module, grad=True)
-        output = layers.get(layer) if layer else result.logits(*inputs.tokens.shape)
-        if nudges and output is not None:
-            flow = torch.randn(output.shape, generator=case.generator("upstream")) * watched[..., None]
-            gradient = Returned([output], nudges).gradients({0: (scale * flow).to(output)})["embedding"]
-            return as_float64(gradient)[hidden].nan_to_num(0, 0, 0) / scale
-    return torch.zeros((), dtype=torch.float64)
+        # A backward pass that breaks is for decoder.gradients to report.
+        return attempt(gradient).otherwise(torch.zeros((), dtype=torch.float64))
 
 
 def steady_gradient(
@@ -95,6 +100,7 @@ def assert_blind(
     """The tokens at `hidden` must not reach the logits at `watched`. Both are (B, L)."""
     watched = watched & inputs.is_real()
     if not (hidden.any() and watched.any()):
+        compared(False)
         return
     rewritten = model.rewritten(case, inputs, hidden)
     before, after = model.logits(case, inputs), model.logits(case, rewritten)

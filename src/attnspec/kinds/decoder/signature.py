@@ -40,6 +40,7 @@ class Result:
     """Whatever a model returned: a tensor, a tuple in any order, a mapping or a record."""
 
     returned: Any
+    kept: tuple[Any, ...] = ()  # what it left in attributes that are named as a loss
 
     def parts(self, *names: str) -> list[Any]:
         """Its parts, with those that go by `names` first."""
@@ -60,7 +61,8 @@ class Result:
         raise Misshapen(f"it returned no logits of shape [{batch}, {length}, V]")
 
     def loss(self) -> Tensor | None:
-        scalars = (part for part in self.parts("loss") if isinstance(part, Tensor) and part.numel() == 1)
+        parts = [*self.parts("loss"), *self.kept]
+        scalars = (part for part in parts if isinstance(part, Tensor) and part.numel() == 1)
         return next((scalar.reshape(()) for scalar in scalars), None)
 
     def cache(self) -> Any:

@@ -191,7 +191,8 @@ class Decode(ModuleSubject):
         tokens, keywords = self.placed(inputs.tokens), self.keywords(inputs, **caching)
         torch.manual_seed(case.seed)  # the same dropout in each call of a case
         with subject_code({"tokens": tokens, **keywords}), torch.set_grad_enabled(grad):
-            return Result(self.run(module, (tokens,), keywords, stateful=bool(caching)))
+            returned = self.run(module, (tokens,), keywords, stateful=bool(caching))
+        return Result(returned, tuple(vars(module).get(name) for name in ("loss", "last_loss")))
 
     def ready(self, case: DecoderCase, module: nn.Module | None = None) -> nn.Module:
         """The module to call. Training may update its statistics, so that happens on a copy."""
