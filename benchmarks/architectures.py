@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import transformers
 
@@ -17,16 +18,16 @@ ARCHITECTURES = [
 ]
 
 
-def verdict_on(architecture):
+def verdict_on(architecture, effort):
     with tempfile.TemporaryDirectory() as folder:
         transformers.AutoConfig.for_model(architecture).save_pretrained(folder)
         try:
-            report = audit(load(f"hf:{folder}"))
+            report = audit(load(f"hf:{folder}"), effort=effort)
         except AuditError as error:
             return f"{architecture}: not audited: {error}"
     lines = [f"{architecture}: {report.verdict}"]
     for check in report.checks:
-        if check.status != "pass" and check.clause != "decoder.against":
+        if check.status != "pass" and check.clause not in ("decoder.against", "contract.kept"):
             case = (check.counterexample or {}).get("case", "")
             lines.append(f"    {check.clause} {check.status}: {check.detail} {case}")
     return "\n".join(lines)
@@ -35,8 +36,11 @@ def verdict_on(architecture):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", nargs="*", default=ARCHITECTURES, metavar="MODEL_TYPE")
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        for verdict in pool.map(verdict_on, parser.parse_args().architectures):
+    parser.add_argument("--effort", default="standard", choices=["quick", "standard", "deep"])
+    parser.add_argument("--jobs", type=int, default=2)
+    asked = parser.parse_args()
+    with ProcessPoolExecutor(asked.jobs, multiprocessing.get_context("spawn")) as pool:
+        for verdict in pool.map(partial(verdict_on, effort=asked.effort), asked.architectures):
             print(verdict, flush=True)
 
 

@@ -1,5 +1,6 @@
 """Decoders that a careless probe would excuse, and right ones that a careless rule would condemn."""
 
+import torch
 from torch import nn
 from torch.nn import functional as F
 

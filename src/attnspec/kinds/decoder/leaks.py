@@ -46,6 +46,7 @@ def gradient_to(
     It is zero where the model has no such gradient to show.
     """
     module, nudges = model.ready(case, module), dict[str, Tensor]()
+    zero = torch.zeros((), dtype=torch.float64)
     if "cache" not in model.roles and model.limits.allow("cache"):
         module = copy_of(module)  # a cache inside it would keep hold of the graph
 
@@ -55,11 +56,11 @@ def gradient_to(
         nudges["embedding"] = torch.zeros_like(output, requires_grad=True)
         return output + nudges["embedding"]
 
-    def gradient() -> Tensor | None:
+    def gradient() -> Tensor:
         result = model.call(case, inputs, module, grad=True)
         output = layers.get(layer) if layer else result.logits(*inputs.tokens.shape)
         if not nudges or output is None:
-            return None
+            return zero
         flow = torch.randn(output.shape, generator=case.generator("upstream")) * watched[..., None]
         found = Returned([output], nudges).gradients({0: (scale * flow).to(output)})["embedding"]
         return as_float64(found)[hidden].nan_to_num(0, 0, 0) / scale
@@ -70,7 +71,7 @@ def gradient_to(
                 hooks.enter_context(part.register_forward_hook(nudge))
         layers = hooks.enter_context(recording(module, inputs.tokens.shape)) if layer else {}
         # A backward pass that breaks is for decoder.gradients to report.
-        return attempt(gradient).otherwise(torch.zeros((), dtype=torch.float64))
+        return attempt(gradient).otherwise(zero)
 
 
 def steady_gradient(
