@@ -14,7 +14,9 @@ LAWS = ("attnspec.properties", "attnspec.golden")
 # Compiled code shows no `raise`, so only its words tell an argument check from shapes that do not fit.
 COMPILED_CHECK = re.compile(
     r"not (be )?(yet )?(implemented|supported)|unsupported|only supports?|does(n't| not) support"
-    r"|no available kernel|no viable backend|should not be|must (be|have)|expected \w+ dtype|AssertionError",
+    r"|no available kernel|no viable backend|should not be|expected \w+ dtype|AssertionError"
+    # torch's own operators say "must" of operands that do not fit each other, too.
+    r"|must (be|have)(?! (the )?same (number of dimensions|dtype)| a (matrix|\dD tensor))",
     re.IGNORECASE,
 )
 LONGEST_MESSAGE = 200

@@ -75,6 +75,8 @@ class Program:
             return frozen(value, self.formula(value))
         if isinstance(value, SimpleNamespace):
             return self.call("types.SimpleNamespace", (), vars(value))
+        if isinstance(value, torch.nn.Dropout):
+            return self.call("torch.nn.Dropout", (value.p,), {})
         if isinstance(value, slice):
             return self.call("slice", (value.start, value.stop, value.step), {})
         if type(value) is dict:

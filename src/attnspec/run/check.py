@@ -52,7 +52,9 @@ def is_needed(law: Law, subject: Subject) -> bool:
     if any(offer.clause == law.clause and not subject.limit_on(offer.feature) for offer in subject.offers):
         return True
     limit = subject.limits.against(law.cases.needs)
-    return clause(law.clause).core and not (limit and limit.because.source is Source.USER)
+    return clause(law.clause).core and not (
+        limit and limit.because.source in (Source.USER, Source.DECLARATION)
+    )
 
 
 def unmet(name: str, law: Law, subject: Subject) -> str | None:
