@@ -55,6 +55,8 @@ x = torch.ones(1, 1, 2, 2)
         (lambda: F.dropout(x, p=2), Source.LIBRARY),
         (lambda: F.scaled_dot_product_attention(x, x, x, x.long()), Source.LIBRARY),
         (lambda: x @ torch.ones(3, 3), Source.ACCIDENT),
+        (lambda: torch.cat([x, x[0]]), Source.ACCIDENT),
+        (lambda: torch.mm(x[None], x[None]), Source.ACCIDENT),
         (lambda: F.scaled_dot_product_attention(x, x, x, torch.ones(3, 3)), Source.ACCIDENT),
         (lambda: nn.Linear(2, 2).wieght, Source.ACCIDENT),
         (lambda: nn.ModuleList([nn.ReLU()])[3], Source.ACCIDENT),

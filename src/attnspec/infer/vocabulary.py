@@ -109,8 +109,8 @@ NAMES = {
     "keys_in_window": "sliding_window sliding_window_size",
     "held_causal": "causal is_causal",
     "attention_word": "attention attn attend att sdpa mha",
-    "other_attention_word": "linear linearized performer favor nystrom linformer sigmoid relu cosine retention "
-    "delta sparsemax entmax",
+    "other_attention_word": "linear linearized performer favor nystrom linformer sigmoid relu cosine "
+    "retention delta sparsemax entmax",
     "buffer_word": "out output buf buffer work workspace scratch cache table",
     # Modules
     "batch_first": "batch_first",
