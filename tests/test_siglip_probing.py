@@ -76,7 +76,7 @@ def distance_loss(x, y, margin=1.0, power=1.0):
         (BothViews(), "NT-Xent"),
         (hinge, "another sort of loss"),
         (squares, "another sort of loss"),
-        (lambda image, text, logits, labels, logit_scale: logits.sum(), "another sort of loss: .* labels"),
+        (lambda image, text, logits, labels, logit_scale: logits.sum(), "more than a loss of two towers"),
         (distance_loss, "another sort of loss"),
     ],
 )

@@ -35,7 +35,7 @@ normalised_over_the_batch ; normalis
 one_tower_normalised ; y is not normalised
 prime_as_it_is ; promises temperature=log|--set temperature=linear
 reshaped_into_chunks ; by accident ; chunk
-switch_ignored ; ; switch set to False ; {BACK}
+switch_ignored ; still normalises ; switch set to False ; {BACK}
 tail_dropped ; ; n > 1024
 temperature_detached ; No gradient flows into.*temperature ; ; {BACK}
 temperature_divides ; temperature divides

@@ -1,7 +1,7 @@
 """Finds the named fault that reproduces a loss's wrong results, on inputs that it has not seen yet."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -63,7 +63,9 @@ def both_towers(normalise: Callable[..., Tensor], *arguments: Any) -> Steps:
     return Steps(x=lambda x: normalise(x, *arguments), y=lambda y: normalise(y, *arguments))
 
 
+DIVIDES = "The temperature divides where it should multiply."
 FAULTS = {
+    "The loss has the wrong sign.": Steps(total=lambda terms: -terms.sum() / len(terms)),
     "The sum is divided by n², not by n.": Steps(total=torch.mean),
     "The sum is not divided by n.": Steps(total=torch.sum),
     "The sum is divided by 2n, not by n.": Steps(total=lambda terms: terms.sum() / len(terms) / 2),
@@ -74,12 +76,13 @@ FAULTS = {
     "The bias has the wrong sign.": Steps(logits=lambda cosines, t, b: t * cosines - b),
     "The bias is never added.": Steps(logits=lambda cosines, t, b: t * cosines),
     "The bias is added before the temperature multiplies.": Steps(logits=lambda c, t, b: t * (c + b)),
-    "The temperature divides where it should multiply.": Steps(logits=lambda c, t, b: c / t + b),
+    DIVIDES: Steps(logits=lambda c, t, b: c / t + b),
     "The temperature is never applied.": Steps(logits=lambda cosines, t, b: cosines + b),
     "The labels are 0 and 1, not -1 and 1.": Steps(labels=lambda matches: matches),
     "The labels have the wrong sign.": Steps(labels=lambda matches: 1 - 2 * matches),
     "The tower x is not normalised.": Steps(x=torch.clone),
     "The tower y is not normalised.": Steps(y=torch.clone),
+    "The columns are normalised, not the rows.": both_towers(lambda rows: unit(rows.T).T),
     "No gradient flows through the rows' lengths.": both_towers(
         lambda rows: rows / rows.norm(dim=-1, keepdim=True).detach()
     ),
@@ -93,8 +96,17 @@ FAULTS = {
 }
 
 
-def faults_of_steps() -> list[Fault[Call]]:
-    return [Fault(diagnosis, steps.results) for diagnosis, steps in FAULTS.items()]
+def named_faults(case: SiglipCase) -> Iterator[Fault[Call]]:
+    if case.normalise is not None:
+        other, verb = ("caller", "does not normalise") if case.normalise else ("inside", "still normalises")
+        yield Fault(
+            f"With its switch set to {case.normalise}, it {verb} the rows.",
+            lambda call: Steps().results(replace(call, normalisation=other)),
+        )
+    # A loss that divides by a plain t is nearest to one that takes a logarithm, and is read as that.
+    yield Fault(DIVIDES, lambda call: FAULTS[DIVIDES].results(replace(call, temperature="linear")))
+    for diagnosis, steps in FAULTS.items():
+        yield Fault(diagnosis, steps.results)
 
 
 def multiples(names: list[str]) -> Iterator[Fault[Call]]:
@@ -120,9 +132,9 @@ def explain(loss: Loss, case: SiglipCase, boundary: Boundary) -> str | None:
     names = list(dict.fromkeys(name for one in witnesses for name in one.wrong))
     if "loss" in names:
         infinite = all(one.results["loss"][0].isinf() for one in witnesses)
-        named = diagnosis_of(faults_of_steps(), witnesses)
+        named = diagnosis_of(named_faults(case), witnesses)
         return named or (why_infinite(loss, case, witnesses) if infinite else None)
-    named = diagnosis_of([*multiples(names), *faults_of_steps()], witnesses)
+    named = diagnosis_of([*multiples(names), *named_faults(case)], witnesses)
     otherwise = f"The backward pass gets {', '.join(f'd{name}' for name in names)} wrong."
     return f"The forward pass is right. {named or otherwise}"
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import product, starmap
 
 from attnspec.core.errors import AuditError
 from attnspec.core.options import DTYPES
@@ -46,17 +46,14 @@ class Reader:
         """Settle the scalars' roles and the conventions, and return a case that the loss takes."""
         loss = self.loss
         least = least_placement(self.original, known)
-        given = {*loss.roles.values(), *(slot.name for slot in least.values())}
-        required = [name for name, default in after_towers(self.original).items() if default is REQUIRED]
-        if not given.issuperset(required):
-            raise AuditError(
-                f"The target seems to be another sort of loss: it also needs {', '.join(required)}. "
-                "If it holds SigLIP's, wrap it in a function (x, y, temperature, bias)."
-            )
+        self.require_no_further_input(least)
         anchor, taken = self.find_anchor(placements(loss, self.original, known), least)
         whole = [slots for slots in taken if len(slots) == len(SCALARS)]
+        positions = range(self.scalars_returned(taken[0], anchor))
         if whole:
-            self.adopt(min(self.readings(whole, anchor), key=lambda one: self.misfits(one, anchor)))
+            conventions = map(loss.conventions.candidates, ("temperature", "normalisation"))
+            readings = starmap(Reading, product(whole, *conventions, positions))
+            self.adopt(min(readings, key=lambda one: self.misfits(one, anchor)))
         is_right = bool(whole) and not misfit(loss, anchor)
         missing = [role for role in SCALARS if not (whole and (is_right or self.plays(role, known, anchor)))]
         if missing:
@@ -74,6 +71,15 @@ class Reader:
                     role, slot.name, by_declaration("its name") if named else by_fit("its effect")
                 )
         return anchor
+
+    def require_no_further_input(self, least: Placement) -> None:
+        required = [name for name, default in after_towers(self.original).items() if default is REQUIRED]
+        unknown = [name for name in required if name not in self.loss.roles.values()]
+        if not set(unknown) <= {slot.name for slot in least.values()}:
+            raise AuditError(
+                f"The target needs {', '.join(unknown)}, so it seems to be more than a loss of two towers. "
+                "To audit a SigLIP loss in it, wrap it in a function (x, y, temperature, bias)."
+            )
 
     def not_placed(self, missing: list[str], anchor: SiglipCase) -> AuditError:
         family = None if refusal(self.loss, anchor) else other_family(self.loss, anchor)
@@ -114,15 +120,13 @@ class Reader:
         )
         raise takes_no_call(loss, reasons, advice)
 
-    def readings(self, candidates: list[Placement], anchor: SiglipCase) -> list[Reading]:
+    def scalars_returned(self, slots: Placement, anchor: SiglipCase) -> int:
         loss = self.loss
-        self.suppose(candidates[0])
+        self.suppose(slots)
         outcome = attempt(lambda: len(loss(loss.batch(anchor.but(lengths="unit"))).returned.tensors), anchor)
         if outcome.violation:
             raise AuditError(f"The target is not a loss: {outcome.violation}. Reduce it in a wrapper.")
-        temperatures, normalisations = map(loss.conventions.candidates, ("temperature", "normalisation"))
-        positions = range(outcome.otherwise(1))
-        return [Reading(*one) for one in product(candidates, temperatures, normalisations, positions)]
+        return outcome.otherwise(1)
 
     def misfits(self, reading: Reading, anchor: SiglipCase) -> list[float]:
         """How far the subject is from the formula, with what matters most first."""

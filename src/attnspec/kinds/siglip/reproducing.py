@@ -77,7 +77,7 @@ def across_ranks(kind: LossReproducing, case: SiglipCase) -> str:
     size, batch, names = loss.world_size, loss.joined(case), loss.wrt(case) or ["loss"]
 
     def record(rank: int, shard: Any) -> str:
-        loss.function = seated(loss.function, rank, size)
+        loss.function = seated(loss.function, rank, size, loss.options.each("role"))
         recorder = Recorder(kind, case)
         with recorder.recording():
             result = loss(shard, loss.wrt(case))

@@ -85,7 +85,7 @@ class Loss(Subject):
         ours = self.conventions["normalisation"] == "caller"
         x, y = (Tower(rows, normalise=ours).unit.to(case.torch_dtype) for rows in towers or case.towers())
         temperature = math.log(case.t) if self.conventions["temperature"] == "log" else case.t
-        return Batch(x, y, *torch.tensor([temperature, case.bias], dtype=case.scalar_dtype))
+        return Batch(x, y, *(torch.tensor(one, dtype=case.scalar_dtype) for one in (temperature, case.bias)))
 
     def expect(self, batch: Batch, *, backward: bool = False) -> Expected:
         """The oracle's answer under this subject's conventions. Skips a case that overflows its dtype."""

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable, Mapping
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 from torch import nn
@@ -44,7 +43,7 @@ def seats_of(function: Any, told: Told) -> dict[str, str]:
     return seats
 
 
-def seated(function: Any, rank: int, size: int, told: Told = MappingProxyType({})) -> Any:
+def seated(function: Any, rank: int, size: int, told: Told) -> Any:
     """`function` as rank `rank` of `size`. A module must be our own copy, since it is changed in place."""
 
     def values(seats: dict[str, str]) -> dict[str, int]:
