@@ -185,3 +185,15 @@ def test_a_pinned_contract_holds_until_a_convention_flips_or_an_option_goes():
     settings = pinned_to(first)
     verdicts = [audited(loss, settings=settings).verdict for loss in (first, flipped, dense)]
     assert verdicts == ["conforms", "violates", "violates"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "cause"),
+    [
+        (lambda x, y, t, b: -correct.total(t * x @ y.T + b), "The loss has the wrong sign."),
+        (probing.temperature_divides, "The temperature divides"),
+    ],
+)
+def test_a_fault_that_distorts_the_reading_is_still_named(loss, cause):
+    assert cause in audited(loss)["siglip.loss"].diagnosis

@@ -177,6 +177,6 @@ def misfit(loss: Loss, case: SiglipCase) -> float:
         if all(right.admits(actual) for actual, right in results.values()):
             return 0.0
         actual, right = results["loss"]
-        return float((actual / right.value).log().abs().nan_to_num(math.inf)) + math.ulp(0)
+        return float((actual / right.value).abs().log().abs().nan_to_num(math.inf)) + math.ulp(0)
 
     return attempt(distance, case).otherwise(math.inf)
