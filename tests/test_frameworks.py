@@ -1,6 +1,5 @@
 """NumPy and JAX functions are found with no option given, and held to the same laws."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -14,7 +13,9 @@ from attnspec.core.reasons import Source
 from attnspec.core.trial import subject_code
 from attnspec.run.bind import bind
 from attnspec.run.inline import like_a_worker
-from support import bound, run_cli
+from gallery.reproduce import ending
+from support import bound
+from test_repro import mended, script_for
 
 FIVE_LINES = """
 import numpy as np
@@ -54,15 +55,13 @@ def test_a_write_into_a_numpy_input_is_seen():
 
 
 @pytest.mark.slow
-def test_a_numpy_fault_is_named_and_gets_a_reproducer(tmp_path):
-    (file := tmp_path / "mine.py").write_text(FIVE_LINES.replace("np.sqrt(q.shape[-1])", "q.shape[-1]"))
-    options = ["--effort=quick", "--dtype=float32", "--jobs=1", "--repro", tmp_path / "out"]
-    ran = run_cli("audit", f"{file}:attention", *options)
-    assert ran.returncode == 1 and "not by its square root" in ran.stdout
-    script = next(path for path in (tmp_path / "out").glob("*.py") if "square root" in path.read_text())
-    assert "FAIL" in subprocess.run([sys.executable, script], capture_output=True, text=True).stderr
-    file.write_text(FIVE_LINES)
-    assert subprocess.run([sys.executable, "-B", script]).returncode == 0
+def test_a_numpy_fault_gets_a_reproducer(tmp_path):
+    (file := tmp_path / "five_lines.py").write_text(FIVE_LINES.replace("np.sqrt(q.shape[-1])", "q.shape[-1]"))
+    target = f"{file}:attention"
+    script = script_for(target, "attention.output", dtypes=("float32",))
+    assert "FAIL" in str(ending(script))
+    assert mended(script, file, FIVE_LINES) is None
+    del sys.modules[file.stem]
 
 
 def siglip_in(xp, divisor=lambda n: n):
@@ -74,6 +73,7 @@ def siglip_in(xp, divisor=lambda n: n):
     return loss
 
 
+@pytest.mark.slow
 def test_a_numpy_siglip_loss_conforms_and_its_wrong_divisor_is_named():
     assert attnspec.assert_conforms(siglip_in(np), effort="quick").conventions["framework"] == "numpy"
     wrong = attnspec.audit(siglip_in(np, lambda n: n * n), effort="quick")

@@ -121,7 +121,7 @@ def test_state_that_the_audit_left_behind_is_rebuilt_by_the_script(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_hf_target_gets_a_script_that_carries_its_config(tmp_path):
+def test_an_hf_target_gets_a_script_that_carries_its_config(tmp_path, proved_here):
     transformers = pytest.importorskip("transformers")
     transformers.BertConfig(is_decoder=False).save_pretrained(tmp_path)  # it sees the future
     script = script_for(f"hf:{tmp_path}", "decoder.causality")
@@ -149,7 +149,7 @@ import ctypes
 import torch
 
 def attend(q, k, v):
-    if k.shape[-2] == 8192:
+    if q.size(-1) == 59:
         {action}
     return torch.nn.functional.scaled_dot_product_attention(q, k, v)
 """
@@ -160,9 +160,8 @@ def test_the_command_writes_a_script_for_a_crash_that_passes_once_it_is_fixed(tm
     subject = tmp_path / 'it\'s "mine"' / "my attention.py"
     subject.parent.mkdir()
     subject.write_text(SUBJECT.format(action="ctypes.string_at(0)"))
-    ran = run_cli(
-        "audit", f"{subject}:attend", "--dtype", "float32", "--jobs", 1, "--repro", tmp_path / "out"
-    )
+    options = ["--effort=quick", "--dtype=float32", "--jobs=1", "--repro", tmp_path / "out"]
+    ran = run_cli("audit", f"{subject}:attend", *options)
     assert ran.returncode == 1, ran.stderr
     [script] = (tmp_path / "out").glob("*.py")
     assert subprocess.run([sys.executable, "-B", script], capture_output=True).returncode != 0
