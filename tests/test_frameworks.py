@@ -13,9 +13,8 @@ from attnspec.core.reasons import Source
 from attnspec.core.trial import subject_code
 from attnspec.run.bind import bind
 from attnspec.run.inline import like_a_worker
-from gallery.reproduce import ending
+from gallery.reproduce import ending, mended, script_for
 from support import bound
-from test_repro import mended, script_for
 
 FIVE_LINES = """
 import numpy as np

@@ -13,7 +13,6 @@ from attnspec import law
 from attnspec.attention import attention_cases
 from attnspec.core.errors import Violation
 from attnspec.core.laws import laws_of
-from attnspec.loading.discovery import discover
 from attnspec.loading.targets import load
 from attnspec.repro import build, prelude, with_reproducers
 from attnspec.repro.program import Program
@@ -21,7 +20,7 @@ from attnspec.repro.tracer import Tracer
 from attnspec.run.check import check as checked
 from gallery import entries
 from gallery.judge import audit_until_failure
-from gallery.reproduce import ending, outcome
+from gallery.reproduce import ending, mended, outcome, script_for
 from support import bound, run_cli
 
 FAULTS = [
@@ -90,15 +89,6 @@ def test_a_finding_that_cannot_be_replayed_gets_a_reason_and_no_script():
     assert outcome(twin, check) == (None, "no script: the case passed when it was run again")
 
 
-def script_for(target, clause, **options):
-    subject = bound(load(target), reproduce=target, **options)
-    laws = [law for law in discover() if law.clause == clause]
-    failure = next(found for law in laws if (found := checked(law, subject)).status == "fail")
-    [failure] = with_reproducers([failure], laws, subject)
-    assert failure.reproducer, failure.counterexample["no_reproducer"]
-    return failure.reproducer
-
-
 REMEMBERS = """
 import torch
 
@@ -124,7 +114,7 @@ def test_state_that_the_audit_left_behind_is_rebuilt_by_the_script(tmp_path):
 def test_an_hf_target_gets_a_script_that_carries_its_config(tmp_path, proved_here):
     transformers = pytest.importorskip("transformers")
     transformers.BertConfig(is_decoder=False).save_pretrained(tmp_path)  # it sees the future
-    script = script_for(f"hf:{tmp_path}", "decoder.causality")
+    script = script_for(f"hf:{tmp_path}", "decoder.causality", kind="decoder")
     (tmp_path / "config.json").unlink()
     assert str(ending(script)).startswith("FAIL")
     assert ending(script.replace("'is_decoder': False", "'is_decoder': True")) is None
@@ -167,13 +157,6 @@ def test_the_command_writes_a_script_for_a_crash_that_passes_once_it_is_fixed(tm
     assert subprocess.run([sys.executable, "-B", script], capture_output=True).returncode != 0
     subject.write_text(SUBJECT.format(action="pass"))
     assert subprocess.run([sys.executable, "-B", script], capture_output=True).returncode == 0
-
-
-def mended(script, file, source):
-    """How the script ends once its subject's file holds `source`."""
-    file.write_text(source)
-    sys.modules.pop(file.stem, None)
-    return ending(script)
 
 
 @pytest.fixture

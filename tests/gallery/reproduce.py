@@ -2,13 +2,17 @@
 
 import contextlib
 import runpy
+import sys
 import tempfile
 from pathlib import Path
 
-from attnspec.loading.discovery import laws_for
+import support
+from attnspec.loading.discovery import discover, laws_for
+from attnspec.loading.targets import load
 from attnspec.repro import with_reproducers
 from attnspec.repro.build import reproducing
 from attnspec.repro.script import loading
+from attnspec.run.check import check as checked
 from attnspec.run.inline import like_a_worker
 from gallery import ROOT
 from gallery.judge import bound
@@ -38,3 +42,19 @@ def outcome(entry, check):
     kind = reproducing(subject)
     error = ending(script.replace(loading(target, kind)[0], loading(twin, kind)[0]))
     return script, error and f"fails on the twin: {error!r}"
+
+
+def script_for(target, clause, **options):
+    subject = support.bound(load(target), reproduce=target, **options)
+    laws = [law for law in discover() if law.clause == clause]
+    failure = next(found for law in laws if (found := checked(law, subject)).status == "fail")
+    [failure] = with_reproducers([failure], laws, subject)
+    assert failure.reproducer, failure.counterexample["no_reproducer"]
+    return failure.reproducer
+
+
+def mended(script, file, source):
+    """How the script ends once its subject's file holds `source`."""
+    file.write_text(source)
+    sys.modules.pop(file.stem, None)
+    return ending(script)
