@@ -7,6 +7,7 @@ from torch import nn
 from attnspec import AuditError, audit
 from attnspec.core.trial import trial
 from attnspec.decoder import DecoderCase, assert_blind
+from attnspec.run.pinning import pinned_lines
 from gallery.decoder import correct, leaks, probing
 from support import bound, check_clause
 
@@ -139,8 +140,24 @@ def test_a_declared_label_to_ignore_is_held_to():
 
 def test_smoothing_is_found_unless_the_labels_are_pinned_as_hard():
     assert bound(probing.SmoothsItsLabels).smoothing == 0.1
-    pinned = {"effort": "quick", "settings": {"labels": "hard"}}
-    assert check_clause(probing.SmoothsItsLabels, "decoder.loss", **pinned).status == "fail"
+    assert bound(probing.SmoothsItsLabels, dtypes=("float16",)).smoothing == 0.1
+    hard = {"effort": "quick", "settings": {"labels": "hard"}}
+    assert check_clause(probing.SmoothsItsLabels, "decoder.loss", **hard).status == "fail"
+
+
+def pinned(model):
+    values = {line.key: line.value for line in pinned_lines(bound(model)) if line.key}
+    return {key: x if isinstance(x, str) else ",".join(map(str, x)) for key, x in values.items()}
+
+
+@pytest.mark.parametrize("model", [correct.Rotary, probing.SmallStaticCache, probing.OddNames])
+def test_a_model_keeps_its_own_contract(model):
+    assert check_clause(model, "contract.kept", settings=pinned(model)).status == "pass"
+
+
+def test_a_pinned_contract_notices_a_lost_way_to_feed_the_cache():
+    found = check_clause(probing.StepsOnly, "contract.kept", settings=pinned(correct.Rotary))
+    assert found.status == "fail" and "chunks" in found.detail
 
 
 def test_comparing_nothing_is_no_pass():

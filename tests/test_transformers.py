@@ -58,6 +58,16 @@ def test_remote_code_runs_only_when_asked(tmp_path):
     assert not ran.exists()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "family"),
+    [("bert", "bidirectional"), ("t5", "encoder-decoder"), ("bart", "encoder-decoder")],
+)
+def test_another_family_is_named_and_not_judged(architecture, family, tmp_path):
+    with pytest.raises(AuditError, match=family):
+        bound(load(saved(tmp_path, architecture)))
+
+
 def test_a_target_without_a_model_is_refused(tmp_path):
     with pytest.raises(AuditError, match="name or folder"):
         parse("hf:")

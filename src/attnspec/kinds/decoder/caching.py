@@ -41,9 +41,11 @@ def signs_of_a_cache(model: Decode) -> Iterator[str]:
     module = model.module
     yield from (model.roles[role] for role in CACHE_ROLES if role in model.roles)
     yield from filter(is_about_a_cache, free_parameters(model))
-    for name in dir(type(module)):
-        if is_about_a_cache(name) and callable(getattr(type(module), name, None)):
-            yield f"the cache of {name}()"
+    # A library's base class may hold methods for the caches of its other models.
+    own = [kind for kind in type(module).__mro__ if kind.__module__ == type(module).__module__]
+    methods = [name for kind in own for name, value in vars(kind).items() if callable(value)]
+    methods += [opening.name for opening in by_methods(module)]
+    yield from (f"the cache of {name}()" for name in methods if is_about_a_cache(name))
     for path, part in module.named_modules():
         held = [*vars(part), *dict(part.named_children()), *dict(part.named_buffers(recurse=False))]
         yield from (

@@ -1,6 +1,7 @@
 """Finds the lengths and the batch sizes that a model takes, and what accounts for those that it does not."""
 
 import bisect
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -21,6 +22,19 @@ CAP_FOR_LAST_LOGITS = 33  # each position costs a call
 ROUND_LENGTHS = (4, 32, 64, 128, 256, 512, 1024)  # which a model that works in blocks may take alone
 SPARE_ROWS = 2  # OPT's and RoBERTa's positions start at row 2 of their tables
 Outcomes = dict[int, Reason | None]
+
+
+def obstacle(model: Decode, case: DecoderCase) -> Reason | None:
+    """A refusal, or else logits of the wrong shape, as when it crops its tokens or a mask broadcasts."""
+    if limit := model.limits.against(case.features()):
+        return limit.because
+    outcome = attempt(lambda: model.exercise(case), case)
+    return misshapen(outcome.violation, case) if outcome.violation else outcome.refusal
+
+
+def misshapen(violation: AssertionError, case: DecoderCase) -> Reason:
+    """A call that returns at all came nearer to working than any that raised."""
+    return Reason(Source.ACCIDENT, str(violation).removeprefix("it "), progress=(sys.maxsize,), case=case)
 
 
 def table_lengths(module: nn.Module) -> Iterator[int]:
@@ -66,11 +80,7 @@ def ceiling(model: Decode) -> tuple[int, Reason]:
 
 def find_lengths(model: Decode, anchor: DecoderCase) -> None:
     def refuses(length: int) -> Reason | None:
-        case = anchor.but(length=length)
-        outcome = attempt(lambda: model.exercise(case), case)
-        if outcome.violation:  # as when it crops the tokens to its table
-            return Reason(Source.ACCIDENT, str(outcome.violation).removeprefix("it "), case=case)
-        return outcome.refusal
+        return obstacle(model, anchor.but(length=length))
 
     longest, why = ceiling(model)
     longest = max(longest, anchor.length)
@@ -88,6 +98,7 @@ def find_lengths(model: Decode, anchor: DecoderCase) -> None:
     taken = sorted(length for length, reason in outcomes.items() if reason is None)
     if any(reason for length, reason in outcomes.items() if length < end):
         model.lengths = tuple(taken)
+        model.caveats.append("it takes only some lengths")
     else:
         single = refuses(1)  # an accident here is for the laws to report
         model.lengths = range(2 if single and single.source is not Source.ACCIDENT else 1, end + 1)

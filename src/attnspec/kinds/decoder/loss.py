@@ -11,7 +11,7 @@ from attnspec.core.contract import Offer
 from attnspec.core.errors import AuditError, Rejected, assume
 from attnspec.core.precision import precision_of
 from attnspec.core.reasons import absent, by_api, by_user, gap
-from attnspec.infer.attempt import attempt, refusal
+from attnspec.infer.attempt import attempt, fails, refusal
 from attnspec.infer.declarations import Declaration, agreed, declarations
 from attnspec.infer.vocabulary import names
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
@@ -92,11 +92,18 @@ def find_loss(model: Decode, case: DecoderCase) -> None:
         return
     alphabet = model.alphabet
     model.alphabet = alphabet[1:] if len(alphabet) > 2 else alphabet  # the loss may ignore 0 without saying
-    find_reading(model, case)
+    find_reading(model, sharpest(model, case))
     find_ignore_index(model, case.but(ignored=True))
     model.alphabet = alphabet[alphabet != model.ignore_index]
     if model.limits.allow("ignored"):
         model.offers.append(Offer("the label that it ignores", "ignored", "decoder.ignored"))
+
+
+def sharpest(model: Decode, case: DecoderCase) -> DecoderCase:
+    """16 bits cannot tell one reading of a loss from the next, so use float32 if the model runs in it."""
+    fine = case.but(dtype="float32")
+    is_coarse = case.torch_dtype.itemsize < torch.float32.itemsize
+    return fine if is_coarse and fails(model.exercise, fine) is False else case
 
 
 def find_reading(model: Decode, case: DecoderCase) -> None:

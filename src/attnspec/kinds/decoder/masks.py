@@ -10,6 +10,7 @@ from attnspec.infer.attempt import attempt, nearest, refusal
 from attnspec.infer.declarations import declarations, name_of
 from attnspec.infer.vocabulary import names, words_of
 from attnspec.kinds.decoder.cases import DecoderCase
+from attnspec.kinds.decoder.lengths import obstacle
 from attnspec.kinds.decoder.nearness import distance
 from attnspec.kinds.decoder.subject import Decode
 
@@ -19,7 +20,7 @@ def refusals(model: Decode, case: DecoderCase, convention: str) -> dict[str, Rea
     outcomes = {}
     for value in model.conventions.candidates(convention):
         with model.conventions.supposing(**{convention: value}):
-            outcomes[value] = refusal(model, case)
+            outcomes[value] = obstacle(model, case)
     return outcomes
 
 

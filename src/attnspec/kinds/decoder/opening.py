@@ -62,10 +62,11 @@ def file_of(module: nn.Module) -> object:
 
 
 def depth_of(module: nn.Module) -> int:
-    """The length of its longest stack, or else of the first that lies deeper."""
+    """The length of its own longest list of layers, or else of a deeper list, or else of its own sequence."""
     own = [len(part) for part in module.children() if isinstance(part, nn.ModuleList)]
     nested = (len(part) for part in module.modules() if isinstance(part, nn.ModuleList))
-    return max(own, default=0) or next(nested, 1)
+    sequences = [len(part) for part in module.children() if isinstance(part, nn.Sequential)]
+    return max(own, default=0) or next(nested, 0) or max(sequences, default=1)
 
 
 def arguments_for(function: Callable[..., Any]) -> tuple[tuple[str, str], ...]:

@@ -50,6 +50,10 @@ def build(name: str, options: Options, *, real: bool) -> nn.Module:
     whole = None
     try:
         whole = transformers.AutoConfig.from_pretrained(name, **trust)
+        if whole.is_encoder_decoder and not options.kind and has_a_causal_model(whole):
+            raise AuditError(
+                f"hf:{name} seems to be an encoder-decoder. To audit its decoder alone, pass --as decoder."
+            )
         if real:
             model = factory.from_pretrained(name, **trust)
             return model
@@ -60,6 +64,8 @@ def build(name: str, options: Options, *, real: bool) -> nn.Module:
         if size > MOST_PARAMETERS:
             raise ValueError(f"its config keeps {size:,} parameters when shrunk")
         model = factory.from_config(config, dtype=torch.float32, **trust)
+    except AuditError:
+        raise
     except Exception as error:
         if whole is not None and not has_a_causal_model(whole):
             family = "an encoder-decoder" if whole.is_encoder_decoder else "a model of another family"

@@ -1,7 +1,6 @@
 """Binds a language model: finds its vocabulary, its context, and how it takes each option."""
 
 import bisect
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from torch import nn
 from attnspec.core.contract import Offer
 from attnspec.core.errors import AuditError
 from attnspec.core.options import Options, require_one_of
-from attnspec.core.reasons import Reason, Source, absent
+from attnspec.core.reasons import Reason, absent
 from attnspec.core.trial import trial
 from attnspec.infer.attempt import attempt, refusal, takes_no_call
 from attnspec.infer.signatures import REQUIRED, parameters_of
@@ -25,7 +24,7 @@ from attnspec.kinds.decoder.caching import find_cache
 from attnspec.kinds.decoder.cases import DecoderCase
 from attnspec.kinds.decoder.exercise import WholeModel
 from attnspec.kinds.decoder.gradients import find_gradients, find_training
-from attnspec.kinds.decoder.lengths import CAP, find_batches, find_lengths, own_lengths
+from attnspec.kinds.decoder.lengths import CAP, find_batches, find_lengths, misshapen, own_lengths
 from attnspec.kinds.decoder.loss import find_loss
 from attnspec.kinds.decoder.masks import (
     find_packing,
@@ -149,11 +148,8 @@ def first_call(model: Decode) -> tuple[DecoderCase, int]:
         outcome = attempt(partial(model.logits, case, model.inputs(case)), case)
         if outcome.value is not None:
             return case, outcome.value.shape[-1]
-        # A call that returns at all came nearer than any that raised.
-        misshapen = Reason(
-            Source.ACCIDENT, str(outcome.violation).removeprefix("it "), progress=(sys.maxsize,)
-        )
-        reasons.append(outcome.refusal or misshapen)
+        if reason := misshapen(outcome.violation, case) if outcome.violation else outcome.refusal:
+            reasons.append(reason)
     advice = f"Wrap it in a module that maps {CONTRACT}, or choose another kind with --as."
     if unknown := [name for name in free_parameters(model) if model.parameters[name] is REQUIRED]:
         advice = f"Say what it needs with --set role.{unknown[0]}={'|'.join(ROLES)}, or wrap it."
