@@ -36,6 +36,43 @@ def test_it_keeps_tensors_from_before_the_audit_and_during_it(kind):
     assert_told_apart(Keeping, CLAUSES[kind])
 
 
+@with_layers
+def test_it_calls_its_layers_through_a_lambda(kind):
+    class Closing(kind):
+        def __init__(self, slip):
+            super().__init__(slip)
+            self.drop = nn.Dropout(0.5)
+            self.dropped = lambda weights: self.drop(weights)
+
+        def weigh(self, scores):
+            return self.dropped(super().weigh(scores))
+
+    assert_told_apart(Closing, CLAUSES[kind])
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        lambda layer: lambda x: layer(x),
+        lambda layer: lambda x, layer=layer: layer(x),
+        lambda layer: lambda x, weight=layer.weight: x @ weight.T,
+        lambda layer: (lambda layers: lambda x: layers[0](x))([layer]),
+        lambda layer: (lambda forward: lambda x: forward(x))(layer.forward),
+        lambda layer: torch.no_grad()(lambda x: layer(x)),
+    ],
+)
+@pytest.mark.parametrize("kept", [lambda f: f, lambda f: [f], lambda f: (f,), lambda f: {0: f}])
+def test_a_copys_functions_use_the_copys_layers(holder, kept):
+    def result(module):
+        return (module.kept if callable(module.kept) else module.kept[0])(torch.ones(1)).item()
+
+    original = nn.Sequential(nn.Linear(1, 1, bias=False))
+    nn.init.constant_(original[0].weight, 2)
+    original.kept = kept(holder(original[0]))
+    nn.init.constant_((copied := copy_of(original))[0].weight, 3)
+    assert (result(original), result(copied), result(copy_of(copied))) == (2, 3, 3)
+
+
 @slow
 @pytest.mark.parametrize("kind", CLAUSES)
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -1,7 +1,7 @@
 """Calls a subject and keeps the means to differentiate the call."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -74,6 +74,8 @@ def invoke(
 def tensors_in(result: object) -> list[Tensor]:
     if isinstance(result, Mapping):
         result = list(result.values())
+    elif is_dataclass(result) and not isinstance(result, type):
+        result = [getattr(result, field.name) for field in fields(result)]
     if isinstance(result, tuple | list):
         return [tensor for part in result for tensor in tensors_in(part)]
     return [result] if isinstance(result, Tensor) else []

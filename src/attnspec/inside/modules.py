@@ -16,7 +16,8 @@ from attnspec.core.reasons import by_user
 from attnspec.core.subject import Subject
 from attnspec.core.trial import monitor
 from attnspec.infer.attempt import refusal, restrict_sizes, takes_no_call
-from attnspec.inside.copies import copy_of, drop_history
+from attnspec.inside.copies import copy_of
+from attnspec.inside.history import drop_history
 from attnspec.inside.rehearsal import Rehearsal
 from attnspec.inside.weights import fill_unset
 

@@ -2,7 +2,6 @@
 # mypy: ignore-errors
 
 import base64
-import copy
 import dis
 import lzma
 import sys
@@ -25,24 +24,11 @@ def tensors(result):
     """Every tensor in a result, in order."""
     if hasattr(result, "keys"):
         result = list(result.values())
+    elif hasattr(type(result), "__dataclass_fields__"):
+        result = [getattr(result, name) for name in result.__dataclass_fields__]
     if isinstance(result, (tuple, list)):
         return [tensor for part in result for tensor in tensors(part)]
     return [result] if isinstance(result, torch.Tensor) else []
-
-
-def copy_of(module):
-    """A deep copy, also of tensors that have a history or no values yet."""
-
-    class Copying(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func is torch.Tensor.__deepcopy__ and torch.nn.parameter.is_lazy(args[0]):
-                return type(args[0])()
-            if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
-                return copy.deepcopy(args[0].detach(), args[1])
-            return func(*args, **(kwargs or {}))
-
-    with Copying():
-        return copy.deepcopy(module)
 
 
 def gradients(outputs, upstream, leaves):

@@ -13,6 +13,7 @@ import torch
 from attnspec.core.bridges import bridges
 from attnspec.core.errors import AuditError
 from attnspec.core.subject import Subject
+from attnspec.inside import copies
 from attnspec.loading import adapters, effects, names, notebooks, packages, scripts, slices
 from attnspec.loading.targets import (
     FILES,
@@ -114,6 +115,8 @@ def written(check: Check, seed: int, loader: str, body: str) -> str:
     for name, function in reversed(vars(prelude).items()):  # each uses only those above it
         if inspect.isfunction(function) and re.search(rf"\b{name}\(", "".join([body, *helpers])):
             helpers.insert(0, inspect.getsource(function))
+    if "copy_of(" in loader + body:
+        helpers.insert(0, inspect.getsource(copies).split("\n", 2)[2])
     code = "\n\n".join(
         [*helpers, f"torch.set_num_threads(1)\ntorch.manual_seed({seed})\n\n{loader}\n{body}\n"]
     )

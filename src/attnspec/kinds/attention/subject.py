@@ -16,7 +16,7 @@ from attnspec.core.options import FRAMEWORKS, PACES, Options
 from attnspec.core.reasons import absent
 from attnspec.core.subject import C, Subject
 from attnspec.frameworks.detect import Bridge
-from attnspec.inside.copies import drop_history
+from attnspec.inside.history import drop_history
 from attnspec.inside.weights import fill_unset
 from attnspec.kinds.attention import layouts, values
 from attnspec.kinds.attention.arguments import lengths_of, parameter_of, spell, strides_for

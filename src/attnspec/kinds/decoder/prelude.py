@@ -5,7 +5,8 @@ import sys
 
 import torch
 
-from attnspec.repro.prelude import copy_of, gradients, tensors
+from attnspec.inside.copies import copy_of
+from attnspec.repro.prelude import gradients, tensors
 
 
 def check_no_gradient(model, tokens, keywords, logits_at, seed, scales, hidden, watched):

@@ -19,7 +19,7 @@ from attnspec.core.subject import Subject
 from attnspec.core.trial import subject_code
 from attnspec.frameworks.detect import Bridge
 from attnspec.infer.signatures import REQUIRED, signature_of
-from attnspec.inside.copies import drop_history
+from attnspec.inside.history import drop_history
 from attnspec.kinds.siglip.bounds import Expected
 from attnspec.kinds.siglip.cases import SCALARS, Batch, SiglipCase
 from attnspec.kinds.siglip.oracle import Tower
