@@ -22,13 +22,20 @@ def replayed(trace, dtype):
     return scene, weights, oracle, Bounded(trace.steps["output"][None], 2 * oracle.bound)
 
 
-PLAIN = {"batch": 1, "length": 3, "causal": False, "matrices": "selecting"}
+PLAIN = {
+    "batch": 1,
+    "length": 3,
+    "causal": False,
+    "matrices": "selecting",
+    "positions": False,
+    "formula": True,
+}
 PLAIN |= dict.fromkeys(("context", "mask", "padding"))
 
 
-@law("mha.traces", mha_cases(needs="non_causal self", trace=list(TRACES), **PLAIN, draws=0))
+@law("mha.traces", mha_cases(needs="formula non_causal self", trace=list(TRACES), **PLAIN, draws=0))
 def test_the_subject_gives_the_trace(module, case):
-    formula, case = module.explained(case)
+    formula, case = next(module.explained(case))
     scene, weights, _, exact = replayed(TRACES[case.trace], case.torch_dtype)
     assume(not case.causal and replace(formula.design, table_roundoff=0) == design_of(TRACES[case.trace]))
     assume(

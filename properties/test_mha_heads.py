@@ -13,17 +13,28 @@ def with_bare_heads(formula, case):
     return scene, weights
 
 
-@law("mha.head_order", mha_cases(draws=0))
+@law("mha.head_order", mha_cases(needs="formula", formula=True, draws=0))
 def test_heads_are_concatenated_in_order(module, case):
-    formula, case = module.explained(case)
-    formula.assert_agrees(case, *with_bare_heads(formula, case))
+    for formula, near in module.explained(case):
+        formula.assert_agrees(near, *with_bare_heads(formula, near))
 
 
-@law("mha.head_independence", mha_cases(draws=0))
+@law("mha.head_independence", mha_cases(needs="formula", formula=True, draws=0))
 def test_rewriting_one_heads_queries_leaves_the_other_heads_alone(module, case):
-    formula, case = module.explained(case)
-    heads, norm = formula.design.heads, formula.design.norm
-    assume(heads > 1 and not (norm and norm.across_heads))
+    apart = [
+        (formula, near) for formula, near in module.explained(case) if has_separate_heads(formula.design)
+    ]
+    assume(apart)
+    for formula, near in apart:
+        assert_heads_are_independent(formula, near)
+
+
+def has_separate_heads(design):
+    return design.heads > 1 and not (design.norm and design.norm.across_heads)
+
+
+def assert_heads_are_independent(formula, case):
+    heads = formula.design.heads
     scene, weights = with_bare_heads(formula, case)
     before = formula.expect(scene, weights).around(formula(case, scene, weights))
 

@@ -3,7 +3,7 @@
 from torch.nn.attention import SDPBackend
 
 from attnspec import assert_within, assume, law
-from attnspec.kinds.mha.subject import Path
+from attnspec.kinds.mha.calling import Path
 from attnspec.mha import mha_cases
 
 CASES = {"mask": [None, "shared", "each", "bias"], "matrices": "dense"}
@@ -23,22 +23,18 @@ def test_no_grad_gives_what_grad_gives(module, case):
     assert_same_on(Path(), "under no_grad", module, case)
 
 
-@law("mha.paths", mha_cases(**CASES))
+@law("mha.paths", mha_cases(**CASES, needs="weights", weights=True))
 def test_returning_the_weights_changes_nothing(module, case):
-    assume("weights" in module.caller.roles)
+    assume(not module.caller.spelling.weights_alone)
     assert_same_on(Path(grad=True, other_weights=True), "with its weights flag flipped", module, case)
 
 
-@law("mha.paths", mha_cases(**CASES), cause=IN_TRAINING)
+@law("mha.paths", mha_cases(**CASES, needs="training", training=True), cause=IN_TRAINING)
 def test_training_at_dropout_zero_gives_what_eval_gives(module, case):
-    assume(not any(hasattr(part, "running_mean") for part in module.module.modules()))
-    scene, training = module.scene(case), Path(grad=True, training=True)
-    first, again = (module(case, scene, path=training).nan_to_num() for _ in range(2))
-    assume(first.equal(again))  # or else it has noise that no attribute turns off
-    assert_same_on(training, "in training at dropout 0", module, case)
+    assert_same_on(Path(grad=True, training=True), "in training at dropout 0", module, case)
 
 
-@law("mha.backends", mha_cases(**CASES, draws=0))
+@law("mha.backends", mha_cases(**CASES, needs="backward", backward=True, draws=0))
 def test_each_sdpa_backend_gives_what_the_math_backend_gives(module, case):
     scene = module.scene(case)
     assume(module.visible(scene).any(-1).all())

@@ -31,9 +31,11 @@ def test_a_sample_gives_alone_what_it_gives_in_a_batch(module, case):
     assert_within(module(case, alone), module.settled(case, scene).map(pick))
 
 
-@law("mha.equivariance", mha_cases(needs="non_causal", causal=False, mask=None, padding=None))
+@law(
+    "mha.equivariance", mha_cases(needs="non_causal", causal=False, mask=None, padding=None, positions=False)
+)
 def test_permuting_the_tokens_permutes_the_output(module, case):
-    design = module.formula.design if module.formula and module.formula.subject is module else None
+    design = module.formula.design if module.formula else None
     assume(case.length > 1 and not module.window and not (design and (design.rotary or design.alibi)))
     scene, order = module.scene(case), case.permutation(case.length)
     expected = module.settled(case, scene).map(lambda rows: rows[:, order])

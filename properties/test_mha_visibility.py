@@ -3,7 +3,8 @@
 import torch
 
 from attnspec import assert_within, assume, law
-from attnspec.kinds.mha.leaks import LOUD, Rewrite, leak_cause, rewritten
+from attnspec.kinds.mha.diagnosis import leak_cause
+from attnspec.kinds.mha.leaks import LOUD, Rewrite, rewritten
 from attnspec.mha import mha_cases
 
 
@@ -37,13 +38,16 @@ def test_padding_cannot_change_a_real_token(module, case):
 def test_a_hidden_key_changes_nothing(module, case):
     scene = module.scene(case)
     keys = torch.arange(module.visible(scene).shape[-1])
-    for key in {0, case.random("key").randrange(len(keys)), len(keys) - 1}:
-        if (~module.reachable(scene)[..., key, None] & module.real(scene)).any():
-            assert_unseen(module, case, scene, (keys == key)[None])
+    tried = {0, case.random("key").randrange(len(keys)), len(keys) - 1}
+    hidden = [key for key in tried if (~module.reachable(scene)[..., key, None] & module.real(scene)).any()]
+    assume(hidden)
+    for key in hidden:
+        assert_unseen(module, case, scene, (keys == key)[None])
 
 
 @law("mha.visibility", mha_cases(length=[2, 3, 5, 8, 17, 33, 70, 130]))
 def test_a_visible_key_changes_something(module, case):
+    assume(module.limits.allow("formula") or case.length <= 3)  # a recurrent state may forget a far token
     case = case.but(dtype="float64" if case.dtype == "float64" else "float32")  # 16 bits lose faint keys
     scene = module.scene(case)
     visible, before = module.visible(scene) & module.real(scene), module(case, scene)

@@ -9,8 +9,11 @@ from torch import nn
 from attnspec import AuditError, audit
 from attnspec.core.options import DTYPES
 from attnspec.impl.multihead import FusedMultiHeadAttention as Fused
-from attnspec.kinds.mha.form import MAYBE_ACROSS_THE_BATCH
-from gallery.mha import correct, mutants
+from attnspec.inside.weights import enliven
+from attnspec.mha import MhaCase
+from gallery.mha import correct, mutants, probing
+from gallery.mha.probing import Bare, with_forward
+from gallery.small_subjects import judged
 from support import bound, check_clause
 
 
@@ -75,9 +78,9 @@ class ForgetsBatchFirst(nn.Module):
         return x + self.attention(x, x, x)[0]
 
 
-def test_attention_across_the_batch_gets_a_note_and_fails_once_the_layout_is_pinned():
-    assert MAYBE_ACROSS_THE_BATCH in bound(ForgetsBatchFirst()).notes
-    assert MAYBE_ACROSS_THE_BATCH not in bound(correct.torch_module).notes
+def test_attention_across_the_batch_is_a_hazard_and_fails_once_the_layout_is_pinned():
+    assert check_clause(ForgetsBatchFirst(), "contract.usual").status == "hazard"
+    assert check_clause(correct.torch_decoder_layer, "contract.usual").status == "pass"
     pinned = check_clause(ForgetsBatchFirst(), "mha.batch_independence", settings={"layout": "batch_first"})
     assert pinned.status == "fail"
 
@@ -87,10 +90,95 @@ def test_the_encoder_layers_fast_path_misreads_a_float_mask():
     assert (failure.clause, failure.counterexample["case"]["mask"]) == ("mha.paths", "bias")
 
 
-def test_an_unknown_architecture_conforms_on_the_laws_alone():
-    unknown = mutants.changed(correct.separate, position=lambda _, q, k, v: (q.tanh(), k, v))
-    report = audit(unknown, effort="quick")
-    assert (report.verdict, report["mha.output"].status) == ("conforms", "inconclusive")
+class Bent(Bare):
+    def split(self, x):
+        return super().split(x).tanh()
+
+
+class Inline(Bent):
+    """A right attention as a part, and an unknown one in its own code."""
+
+    def forward(self, x):
+        return self.attend(self.inner(x))
+
+
+def cached(m, x, past_key_values=None):
+    return m.attend(x)
+
+
+@pytest.mark.parametrize(
+    ("module", "step"),
+    [
+        (Bent(), "architecture=other"),
+        (with_forward(cached), "without=cache"),
+        (probing.Scaled(scale=0.3), "scale=0.3"),
+        *(
+            pytest.param(module, step, marks=pytest.mark.slow)
+            for module, step in [
+                (probing.Twice(Bent()), "architecture=other"),
+                (Inline(inner=Bare()), "architecture=other"),
+                (with_forward(lambda m, x, mask=None: m.attend(x, keep=mask and mask.keep)), "without=mask"),
+                (with_forward(lambda m, x, need_weights=False: m.attend(x)), "without=weights"),
+                (with_forward(lambda m, x, cos, sin: m.attend(x)), "without=positions"),
+            ]
+        ),
+    ],
+)
+def test_what_was_not_judged_is_inconclusive_until_the_step_that_it_names(module, step):
+    report = audit(module, effort="quick")
+    assert report.verdict == "inconclusive"
+    assert all(f"--set {step}" in check.detail for check in report.undecided), report.undecided
+    assert audit(module, effort="quick", settings=dict([step.split("=")])).verdict == "conforms"
+
+
+def test_a_declared_architecture_is_judged_by_the_laws_and_says_so():
+    report = audit(type("LinearAttention", (Bent,), {})(), effort="quick")
+    assert report.verdict == "conforms" and "laws alone" in report.caveats[0]
+    assert bound(type("FusedLinearAttention", (Bare,), {})()).formula
+
+
+def test_a_block_says_which_parts_were_held_to_the_formula():
+    assert bound(probing.two_attentions).caveats == ["the formula was applied to first, second alone"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "quoted", "step"),
+    [
+        (probing.sees_the_future, "CausalSelfAttention", "causality=never"),
+        (nn.Sequential(probing.sees_the_future, nn.LayerNorm(16)), "CausalSelfAttention", "causality=never"),
+        (probing.keep_mask_inverted, "keep_mask", "mask=block"),
+        (probing.batch_first_ignored, "batch_first = True", "layout=sequence_first"),
+        (probing.holds_model_width, "scale = 0.25", "scale=0.25"),
+        (probing.config_ignored, "query_pre_attn_scalar = 16", "scale=0.353553391"),
+        (probing.rotary_never_called, "rope", "rotary=unused"),
+        (Bare(window=3), "window = 3", "window_edge=by_mask"),
+    ],
+)
+def test_a_broken_promise_is_quoted_with_the_setting_that_overrides_it(module, quoted, step):
+    diagnosis = audit(module, effort="quick").findings[0].check.diagnosis
+    assert quoted in diagnosis and f"--set {step}" in diagnosis
+    assert audit(module, effort="quick", settings=dict([step.split("=")])).verdict == "conforms"
+
+
+def test_the_user_gives_or_withholds_a_role():
+    assert bound(probing.odd_mask).roles["mask"] == "edges"
+    assert bound(probing.odd_mask, settings={"role.edges": "default"}).unexercised == ["edges"]
+    deaf = with_forward(lambda m, x, edges=None: m.attend(x))
+    assert bound(deaf).unexercised == ["edges"]
+    assert judged(deaf, ["mha.output"], settings={"role.edges": "mask"})[1][0].status == "fail"
+
+
+def test_a_layer_that_is_no_attention_is_not_condemned():
+    with pytest.raises(AuditError, match="treats each token alone"):
+        audit(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)))
+
+
+def test_a_frozen_module_gets_lively_weights_but_keeps_its_mask():
+    module = Bare(seen=nn.Parameter(torch.ones(4, 4).tril())).requires_grad_(False)
+    module.q.weight.mul_(1e-3)
+    enliven(module, MhaCase())
+    assert module.q.weight.std() > 0.1 and module.seen.equal(torch.ones(4, 4).tril())
 
 
 def test_a_block_owes_the_causality_of_its_attention():

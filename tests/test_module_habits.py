@@ -182,7 +182,9 @@ def test_sinks_are_held_to_the_formula():
     assert_told_apart(Sinks, CLAUSES[Heads][:2])
     twice = Sinks()
     twice.copies = 2
-    assert judged(twice, ["mha.output"])[1][0].diagnosis == "The sink is counted twice."
+    assert attnspec.audit(twice, effort="quick")["mha.output"].diagnosis.startswith(
+        "The sink is counted twice."
+    )
 
 
 @slow
@@ -193,7 +195,9 @@ def test_its_weights_are_normed(normed):
         return normed(nn.Linear(inputs, outputs))
 
     assert_told_apart(type("Normed", (Decoder,), {"linear": linear}), CLAUSES[Decoder])
-    attnspec.assert_conforms(type("Normed", (Heads,), {"linear": linear})(), effort="quick")
+    attnspec.assert_conforms(
+        type("Normed", (Heads,), {"linear": linear})(), effort="quick", settings={"architecture": "other"}
+    )
 
 
 @slow

@@ -93,11 +93,14 @@ class ModuleSubject(Subject):
             self.copies[dtype] = evaluating_copy(self.module, self.options.device).to(getattr(torch, dtype))
         return self.copies[dtype]
 
+    def at_length(self, case: Case, length: int) -> Case:
+        return case.but(length=length)
+
     def learn_lengths(self, anchor: Case) -> None:
         """Modules hold tables and masks of a fixed size, so try each length on the case's ladder."""
         with self.probing_limits():
             refusals = {
-                length: refusal(self, anchor.but(length=length)) for length in anchor.ladders["length"]
+                length: refusal(self, self.at_length(anchor, length)) for length in anchor.ladders["length"]
             }
         if all(refusals.values()):
             advice = f"Wrap it in a module that is called as spec/{self.kind}.md describes."

@@ -45,10 +45,14 @@ def fill_unset(module: nn.Module) -> list[str]:
 
 def enliven(module: nn.Module, case: Case) -> None:
     """Small or zero initial weights flatten the attention and switch branches off, which hides faults."""
+    wholly_frozen = not any(parameter.requires_grad for parameter in module.parameters())
     for name, parameter in module.named_parameters():
         if torch.nn.parameter.is_lazy(parameter) or not (parameter.is_floating_point() and parameter.numel()):
             continue
-        if parameter.requires_grad or not parameter.any():  # frozen values may be a mask or a table
+        # Frozen values may be a mask or a table. If all are frozen, only their names and looks tell which.
+        is_table = {"mask", "cos", "sin", "freq", "freqs", "slopes"} & set(name.replace(".", "_").split("_"))
+        is_weight = wholly_frozen and not is_table and parameter.numel() > 1 and len(parameter.unique()) != 2
+        if parameter.requires_grad or is_weight or not parameter.any():
             values, noise = parameter.detach(), torch.randn(parameter.shape, generator=case.generator(name))
             if values.squeeze().ndim > 1:
                 values.copy_(noise / max(values.shape[-1], values[0].numel() ** 0.5) ** 0.5)

@@ -127,7 +127,7 @@ class PerHead(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.a, self.b = nn.Linear(12, 36), nn.Linear(12, 12)
+        self.a, self.b, self.batch_first = nn.Linear(12, 36), nn.Linear(12, 12), False
 
     def forward(self, x):
         v, q, k = self.a(x).unflatten(-1, (3, 3, 4)).permute(3, 1, 2, 0, 4)

@@ -12,7 +12,7 @@ inner_scale ; not scaled
 keys_detached ; No gradient flows into.*\bk\b ; ; {BACK}
 keys_unturned ; Only one of q and k
 late_edge ; sees one key too many|also sees key i\+1
-lopsided_window ; window.*(ahead|wider|further) ; length > 4
+lopsided_window ; window.*(ahead|wider|further) ; length > 4 ; window comes from
 masked_late ; zeroed after the softmax
 merged_flat ; merged by a reshape
 mixed_sharing ; Keys are shared as 0,1,0,1
@@ -28,4 +28,23 @@ torch_encoder_layer ; no_grad.*(mask|bias) ; mask bias ; no_grad
 unscaled ; not scaled
 values_turned ; values are rotated
 wrong_axis ; softmax runs over the queries
+backward_breaks ; breaks by accident
+batch_first_ignored ; right with layout=sequence_first|--set layout=sequence_first ; batch > 1
+config_ignored ; query_pre_attn_scalar
+context_of_one_length ; breaks by accident
+flag_breaks ; breaks by accident
+holds_model_width ; √\(model width\)
+holds_no_root ; divided by the head width
+holds_the_root ; multiplied by √\(head width\)
+keep_mask_inverted ; mask=block ; mask
+mask_raises ; breaks by accident
+odd_flag_late ; also sees key i\+1
+odd_mask_one_sided ; mask.*later ; mask ; {LEAK}
+positions_ignored ; positions.*ignored ; positions
+rotary_never_called ; turns neither q nor k
+second_misscaled ; divided by the head width
+sees_the_future ; causality=never|causal rule is not applied
+silently_sequence_first ; first axis|across the batch|layout=sequence_first
+training_breaks ; breaks by accident
+weights_transposed ; weights.*transposed
 """

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from attnspec.core.errors import AuditError
+from attnspec.core.reasons import by_declaration
 from attnspec.core.subject import Subject
 from attnspec.infer.roles import assign_named_roles, assign_users_roles
 from attnspec.infer.signatures import REQUIRED, parameters_of
@@ -25,37 +26,60 @@ ROLES = {
     **{role: names(role) for role in ("causal", "weights", "cos", "sin", "positions", "start", "context")},
     "keys": names("k", "key_input"),
     "values": names("v", "value_input"),
+    "cache": names("cache"),
+    "use_cache": names("use_cache"),
 }
-TABLES = ("complex", "full", "half", "batched", "angles")  # how a rotary table may be handed over
+# How a rotary table may be handed over. Those of full width repeat their angles in halves, or in pairs.
+TABLES = ("complex", "full", "half", "batched", "angles", "stacked")
 TABLE_BASE = 10_000.0
+
+
+class Table(NamedTuple):
+    form: str  # one of TABLES
+    width: int
+    in_pairs: bool = False
+
+
+@dataclass
+class Spelling:
+    """What probing finds about the form of the arguments."""
+
+    widths: tuple[int, ...] = ()  # of x, then of each source
+    table: Table | None = None
+    positions: str | None = None  # their axes, "BL" or "L", if they are passed
+    shapes: dict[str, list[str]] = field(default_factory=dict)  # feature → the mask axes that it takes
+    numeric: set[str] = field(default_factory=set)  # "mask" or "padding", if it takes 0 and 1 but no booleans
+    causal_is_hint: bool = False  # the flag only describes a mask that must come with it
+    weights_alone: bool = False  # asked for its weights, it returns no output
 
 
 @dataclass
 class Caller:
-    """The call form. Roles come from the signature, and probing fills in the rest."""
+    """The call form. Roles come from the signature, and probing fills in the spelling."""
 
     defaults: dict[str, Any]
     roles: dict[str, str]
     sources: list[str]  # the parameters that take a second sequence
-    widths: tuple[int, ...] = ()  # of x, then of each source
-    table: tuple[str, int] | None = None  # one of TABLES, and the head width
-    shapes: dict[str, list[str]] = field(default_factory=dict)  # feature → the mask axes that it takes
-    causal_is_hint: bool = False  # the flag only describes a mask that must come with it
+    spelling: Spelling = field(default_factory=Spelling)
 
     @classmethod
     def of(cls, module: nn.Module, subject: Subject) -> "Caller":
         defaults, roles = parameters_of(module) or {"x": REQUIRED}, subject.roles
         assign_users_roles(subject, defaults, ROLES)
         assign_named_roles(subject, defaults, {"x": ROLES["x"]})
-        roles.setdefault("x", next(iter(defaults)))
+        if "x" not in roles:
+            roles.assign("x", next(iter(defaults)), by_declaration("its first parameter"))
+        # Beside a mask for the target, a decoder block's `src_mask` is that of its memory.
+        assign_named_roles(subject, defaults, {"mask": names("target_mask")})
         assign_named_roles(subject, defaults, ROLES)
         unnamed = [n for n, d in defaults.items() if d is REQUIRED and n not in roles.values()]
-        unnamed = [name for name in unnamed if "mask" not in name and "cache" not in name]
+        unnamed = [n for n in unnamed if "mask" not in n and "cache" not in n and not roles.is_the_users(n)]
         sources = [roles[role] for role in ("keys", "values") if role in roles]
         sources = sources or [roles[role] for role in ("context",) if role in roles] or unnamed[:2]
         if unknown := [name for name in unnamed if name not in sources]:
             raise AuditError(
-                f"Cannot tell what to pass for {', '.join(unknown)}. Wrap the module in one that supplies it."
+                f"Cannot tell what to pass for {', '.join(unknown)}. Name its role with "
+                f"--set role.{unknown[0]}=ROLE, or wrap the module in one that supplies it."
             )
         return cls(defaults, roles, sources)
 
@@ -70,8 +94,7 @@ class Caller:
 
     def arguments(self, scene: Scene, conventions: Mapping[str, str], turn: int) -> dict[str, Any]:
         """`turn` chooses among the mask shapes that the module takes."""
-        batch, length, _ = scene.x.shape
-        given = self.positions(batch, length, scene.x.dtype) | self.masks(scene, conventions, turn)
+        given = self.positions(scene) | self.masks(scene, conventions, turn)
         if conventions["causality"] == "optional":
             given["causal"] = scene.causal
         laid_out = scene.map(lambda tokens: from_batch_first(tokens, conventions["layout"]))
@@ -84,49 +107,56 @@ class Caller:
 
     def masks(self, scene: Scene, conventions: Mapping[str, str], turn: int) -> dict[str, Tensor]:
         def shaped(tensor: Tensor, feature: str) -> Tensor:
-            axes = self.shapes[feature][turn % len(self.shapes[feature])]
+            axes = self.spelling.shapes[feature][turn % len(self.spelling.shapes[feature])]
             full = tensor.expand(len(scene.x), *tensor.shape[1:])
             return {"LS": full[0, 0], "BLS": full[:, 0], "BS": full[:, 0, 0]}.get(axes, full).clone()
 
-        found, dtype = {}, scene.x.dtype
+        def encoded(keep: Tensor, name: str) -> Tensor:
+            if conventions[name] == "additive":
+                return torch.zeros(keep.shape, dtype=scene.x.dtype).masked_fill(~keep, -math.inf)
+            flags = keep if conventions[name] == "keep" else ~keep
+            return flags.to(scene.x.dtype) if name in self.spelling.numeric else flags
+
+        found = {}
         if scene.mask is not None:
             feature = "sample_mask" if len(scene.mask) > 1 else "mask"
-            found["mask"] = encoded(shaped(scene.mask, feature), conventions["mask"], dtype)
+            found["mask"] = encoded(shaped(scene.mask, feature), "mask")
         if scene.bias is not None:
             found["mask"] = shaped(scene.bias, "mask")
         if scene.padding is not None and self.padding_role == "lengths":
             found["lengths"] = scene.padding.sum(-1)
         elif scene.padding is not None:
             keep = shaped(scene.padding[:, None, None], "padding")
-            found[self.padding_role] = encoded(keep, conventions["padding"], dtype)
+            found[self.padding_role] = encoded(keep, "padding")
         return found
 
     @property
     def padding_role(self) -> str:
         return next((role for role in ("padding", "lengths") if role in self.roles), "mask")
 
-    def positions(self, batch: int, length: int, dtype: torch.dtype) -> dict[str, Any]:
-        steps = torch.arange(length).expand(batch, length)
-        found: dict[str, Any] = {
-            role: value
-            for role, value in {"start": 0, "positions": steps}.items()
-            if self.defaults.get(self.roles.get(role, "")) is REQUIRED
-        }
-        if self.table is None:
+    def requires(self, role: str) -> bool:
+        return role in self.roles and self.defaults[self.roles[role]] is REQUIRED
+
+    def positions(self, scene: Scene) -> dict[str, Any]:
+        (batch, length, _), spelling = scene.x.shape, self.spelling
+        steps = torch.arange(length) if scene.positions is None else scene.positions
+        found: dict[str, Any] = {"start": 0} if self.requires("start") else {}
+        if spelling.positions and (scene.positions is not None or self.requires("positions")):
+            found["positions"] = steps.repeat(batch, 1) if spelling.positions == "BL" else steps.clone()
+        if (table := spelling.table) is None:
             return found
-        form, width = self.table
-        angles = Rotary("halves", TABLE_BASE).angles(length, width)
-        if form in ("full", "batched"):
-            angles = angles.repeat(1, 2) if form == "full" else angles.repeat(batch, 1, 2)
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        tables = {"complex": (1j * angles).exp().to(torch.complex64), "angles": angles.float()}
-        return found | {"cos": cos, "sin": sin, "table": tables.get(form, (cos, sin))}
-
-
-def encoded(keep: Tensor, encoding: str, dtype: torch.dtype) -> Tensor:
-    if encoding == "additive":
-        return torch.zeros(keep.shape, dtype=dtype).masked_fill(~keep, -math.inf)
-    return keep if encoding == "keep" else ~keep
+        angles = Rotary("halves", TABLE_BASE).angles(steps, table.width)
+        if table.form in ("full", "batched"):
+            angles = angles.repeat_interleave(2, 1) if table.in_pairs else angles.repeat(1, 2)
+        if table.form == "batched":
+            angles = angles.repeat(batch, 1, 1)
+        cos, sin = angles.cos().to(scene.x.dtype), angles.sin().to(scene.x.dtype)
+        whole = {
+            "complex": (1j * angles).exp().to(torch.complex64),
+            "angles": angles.float(),
+            "stacked": torch.stack([cos, sin], -1),
+        }
+        return found | {"cos": cos, "sin": sin, "table": whole.get(table.form, (cos, sin))}
 
 
 def from_batch_first(tokens: Tensor, layout: str) -> Tensor:

@@ -11,6 +11,7 @@ from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
 
 LENGTHS = (1, 2, 3, 5, 8, 17, 33, 70, 130, 260)
+SWITCHES = ("positions", "formula", "backward", "training", "weights")  # each is a feature of that name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class Scene:
     bias: Tensor | None = None  # (1, 1, L, S), finite
     padding: Tensor | None = None  # (B, S) bool; True is a real key
     causal: bool = False
+    positions: Tensor | None = None  # (L,); None counts from 0
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
@@ -48,14 +50,22 @@ class MhaCase(Case):
     mask: str | None = None  # "shared" by the batch, one for "each" sample, or a finite "bias"
     padding: str | None = None  # at the "right", or "scattered"
     matrices: str = "selecting"  # or "dense"
+    positions: bool = False  # that skip some, in place of 0, 1, 2, ...
+    # What the law will ask for, so that it runs only on modules that have it.
+    formula: bool = False
+    backward: bool = False
+    training: bool = False
+    weights: bool = False
 
     def features(self) -> Features:
         masks = {"shared": "mask", "each": "sample_mask", "bias": "bias"}
         asked = {
             "causal" if self.causal else "non_causal": "causal",
             "context" if self.context else "self": "context",
+            self.context not in (None, self.length) and "other_length": "context",
             self.mask and masks[self.mask]: "mask",
             self.padding and "padding": "padding",
+            **{name: name for name in SWITCHES if getattr(self, name)},
         }
         return super().features() | {feature: (name,) for feature, name in asked.items() if feature}
 
@@ -81,6 +91,13 @@ class MhaCase(Case):
             found["padding"] = (self.normal("padding", self.batch, keys) > 0) | (key == 0)
         return found
 
+    def skipping(self, longest: int) -> Tensor:
+        """Rising positions with at least one gap, if a table of the `longest` length has room for it."""
+        spare = max(0, min(self.length, longest - self.length))
+        shifts = torch.randint(spare + 1, (self.length,), generator=self.generator("positions")).sort().values
+        shifts[0], shifts[-1] = 0, spare
+        return torch.arange(self.length) + shifts
+
     def matrix(self, name: str, inputs: int, outputs: int) -> Tensor:
         """Scores get a spread of about 1: the usual initial weights leave attention almost uniform."""
         dense = self.normal(name, inputs, outputs)
@@ -100,6 +117,7 @@ SHAPES: dict[str, Any] = {
     "mask": [None, "shared", "each"],
     "padding": [None, "right", "scattered"],
     "matrices": ["selecting", "dense"],
+    "positions": [False, True],
 }
 
 

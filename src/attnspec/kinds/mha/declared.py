@@ -1,34 +1,83 @@
 """What a module says about itself in its attributes, or in those of its parts and its config."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
+from attnspec.core.reasons import Reason, by_declaration
 from attnspec.infer import declarations as reader
-from attnspec.infer.vocabulary import names
+from attnspec.infer.signatures import parameters_of
+from attnspec.infer.vocabulary import names, words_of
 from attnspec.inside.weights import weights_of
 
 NAMES = {
     "heads": names("heads", "held_heads"),
-    "scale": names("scale", "held_scale"),
+    "head_width": names("head_width", "held_head_width"),
     **{what: names(what) for what in ("softcap", "window", "causal", "rotary_base", "rotary_width", "eps")},
 }
-TYPES = {"causal": (bool,), "heads": (int,), "window": (int,), "rotary_width": (int,)}
+TYPES = {"causal": (bool,)} | dict.fromkeys(("heads", "head_width", "window", "rotary_width"), (int,))
 
 
-def declarations(module: nn.Module, what: str) -> Iterator[Any]:
+def attributes(module: nn.Module, what: str) -> Iterator[reader.Declaration]:
     """Positive numbers, or the state of a switch; the outermost first."""
     found = reader.declarations(
         module, NAMES[what], TYPES.get(what, reader.NUMBERS), configs=what == "rotary_base"
     )
-    return (one.value for one in found if one.value > 0 or one.value is False)
+    return (one for one in found if one.value > 0 or one.value is False)
+
+
+def declarations(module: nn.Module, what: str) -> Iterator[Any]:
+    return (one.value for one in attributes(module, what))
 
 
 def declared(module: nn.Module, what: str) -> Any:
     """The value on which all its declarations agree."""
     values = set(declarations(module, what))
     return values.pop() if len(values) == 1 else None
+
+
+def has_word(name: str, concept: str) -> bool:
+    """Two neighbouring words also count as one, as in `DeltaNet`."""
+    words = words_of(name)
+    spoken = {*words, *(first + second for first, second in pairwise(words))}
+    return not spoken.isdisjoint(names(concept)) and spoken.isdisjoint(("non", "no", "not"))
+
+
+def constructor_of(module: nn.Module) -> dict[str, Any]:
+    return parameters_of(type(module).__init__)
+
+
+def batch_first(module: nn.Module) -> reader.Declaration | None:
+    """A part's attribute speaks for the whole only if the whole was built to hand it down."""
+    found = list(reader.declarations(module, names("batch_first"), (bool,), configs=False))
+    hands_down = "batch_first" in constructor_of(module) or type(module).__module__.startswith("torch.nn.")
+    own = [one for one in found if "." not in one.path]
+    return reader.agreed(own or (found if hands_down else []))
+
+
+def rotary_part(module: nn.Module) -> str | None:
+    """The path of a rotary submodule that no switch turns off."""
+    if any(not one.value for one in reader.declarations(module, names("rotary_switch"), (bool, int))):
+        return None
+    parts = ((path, reader.name_of(part)) for path, part in module.named_modules() if path)
+    return next((path for path, name in parts if has_word(name, "rotary_word")), None)
+
+
+def other_architecture(module: nn.Module) -> Reason | None:
+    """If it says that it mixes tokens by something other than softmax attention."""
+    if has_word(name := reader.name_of(module), "other_mixer_word"):
+        return by_declaration(f"its name {name}")
+    if any(has_word(reader.name_of(part), "attention_word") for part in module.modules()):
+        return None  # a hybrid model gives one config to layers of both sorts
+    types = reader.declarations(module, names("model_type"), (str,))
+    return next((one.reason for one in types if has_word(one.value, "other_mixer_word")), None)
+
+
+def speaks_of_attention(module: nn.Module) -> bool:
+    labels = (f"{path} {reader.name_of(part)}" for path, part in module.named_modules())
+    return any(declarations(module, "heads")) or any(has_word(label, "attention_word") for label in labels)
 
 
 def layers_in(module: nn.Module) -> int:

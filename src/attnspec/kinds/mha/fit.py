@@ -15,9 +15,11 @@ from attnspec.core.precision import precision_of
 from attnspec.inside.weights import weights_of
 from attnspec.kinds.attention.diagnosis.faults import FAULTS, ROTARY_FAULTS, Slip
 from attnspec.kinds.attention.oracle import Forward
+from attnspec.kinds.mha.calling import CalledModule
 from attnspec.kinds.mha.cases import MhaCase, Scene
-from attnspec.kinds.mha.declared import declarations
-from attnspec.kinds.mha.formula import MODULE_FAULTS, Formula
+from attnspec.kinds.mha.declared import declarations, rotary_part
+from attnspec.kinds.mha.faults import MODULE_FAULTS
+from attnspec.kinds.mha.formula import Fit, Formula
 from attnspec.kinds.mha.oracle import (
     Design,
     Norm,
@@ -28,6 +30,7 @@ from attnspec.kinds.mha.oracle import (
     project,
     projections,
 )
+from attnspec.kinds.mha.scale import Scales
 from attnspec.kinds.mha.storage import (
     Places,
     arrangements,
@@ -38,13 +41,13 @@ from attnspec.kinds.mha.storage import (
     read,
     stacks,
 )
-from attnspec.kinds.mha.subject import MultiHead
 
 USUAL_BASES = (1e4, 1e2, 1e3, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
 USUAL_EPSILONS = (1e-6, 1e-5, float(torch.finfo(torch.float32).eps))
 MOST_STARTS = 4  # placements from which the architecture is searched
 NO_SINK = -1e4  # its exponential is zero, and every dtype holds it
-UNKNOWN = "it fits no known architecture ({}), so only the laws judge it; see docs/modules.md"
+OTHER = "To judge it by the laws alone, pass --set architecture=other"
+UNKNOWN = "its output was not held to the formula, since {}. " + OTHER
 
 
 @dataclass(frozen=True)
@@ -58,19 +61,12 @@ class Guess:
         return None if heads is None else project(merged(heads), weights, "o")
 
 
-def readings(scale: float, width: int) -> tuple[float, ...]:
-    """A declared scale may be a factor or a divisor. The usual one may also be shared by q and k."""
-    usual = any(math.isclose(scale, width**power, rel_tol=1e-6) for power in (-0.5, 0.5, -0.25, 0.25))
-    return (width**-0.5,) if usual else (scale, 1 / scale)
-
-
 class Search:
-    def __init__(self, subject: MultiHead, case: MhaCase) -> None:
+    def __init__(self, subject: CalledModule, case: MhaCase) -> None:
         self.subject, self.case = subject, case
         self.indices = indices_of(subject.module)
         parameters = list(weights_of(subject.module).values())
-        # Gains become 1, or 0 where the module adds the 1 itself, and biases become 0.
-        self.neutral = flattened([p.float().mean().round().clamp(0, 1).expand_as(p) for p in parameters])
+        self.neutral = subject.neutral.clone()
         named = (index for name, index in self.indices.items() if "sink" in name.lower())
         self.sinks = next((index.flatten() for index in named if not is_matrix(index)), None)
         if self.sinks is not None:  # off while the rest is fitted, so that a lone key gets all the weight
@@ -79,9 +75,10 @@ class Search:
         self.values = subject.values.where(matrices, self.neutral)
         self.scene = subject.scene(case)
         self.seen = subject(case, self.scene, self.values).double()
+        self.declared_scales: dict[int, Scales] = {}  # by head width
         self.said = {name: subject.declared(name) for name in ("heads", "scale", "rotary_base", "softcap")}
 
-    def formula(self) -> Formula:
+    def fitted(self) -> tuple[Places, Guess]:
         starts = [self.start(places, design) for places, design in self.placements()]
         if not starts:
             raise Undecided(UNKNOWN.format("on one token it is no product of two of its projections"))
@@ -90,11 +87,11 @@ class Search:
         others = [start for start in starts if start[2].heads != self.said["heads"]]
         for _, places, design in declared[:MOST_STARTS] + others[: 3 * MOST_STARTS]:
             if self.confirms(places, guess := Guess(design)):
-                return self.held_to_its_word(places, guess)
+                return places, guess
         for _, places, design in (declared or others)[:MOST_STARTS]:
             for guess in self.descents(places, design):
                 if self.confirms(places, guess):
-                    return self.held_to_its_word(places, guess)
+                    return places, guess
         raise Undecided(UNKNOWN.format("its scores follow no known rule and no named fault"))
 
     def start(self, places: Places, design: Design) -> tuple[float, Places, Design]:
@@ -132,12 +129,17 @@ class Search:
                         if key not in found:
                             found.add(key)
                             design = Design(heads=heads, kv_heads=kv_heads, grouping=grouping, **common)
-                            yield stack.places(chosen, widths), self.scaled(design, shares["q"] // heads)
+                            scale = self.scales(shares["q"] // heads)[0]
+                            yield stack.places(chosen, widths), replace(design, scale=scale)
 
-    def scaled(self, design: Design, width: int) -> Design:
-        scale = self.said["scale"]
-        as_given = not scale or "scale" in self.subject.options.settings
-        return replace(design, scale=scale if as_given else readings(scale, width)[0])
+    def scales(self, width: int) -> list[float | None]:
+        """Those that it may be using. None is the usual one."""
+        if self.said["scale"]:
+            return [self.said["scale"]]
+        if width not in self.declared_scales:
+            self.declared_scales[width] = Scales(self.subject.module, width)
+        scales = self.declared_scales[width]
+        return [None if scale == scales.usual else scale for scale in scales.candidates()]
 
     def misfit(self, guess: Guess, qkv: Weights, weights: Weights) -> float:
         output = guess.output(self.scene, qkv, weights)
@@ -168,8 +170,7 @@ class Search:
     def variants(self, design: Design, width: int) -> Iterator[Design]:
         module = self.subject.module
         yield replace(design, alibi=not design.alibi)
-        if (scale := self.said["scale"]) and "scale" not in self.subject.options.settings:
-            yield from (replace(design, scale=reading) for reading in readings(scale, width))
+        yield from (replace(design, scale=scale) for scale in self.scales(width))
         epsilons = dict.fromkeys([*declarations(module, "eps"), *USUAL_EPSILONS])
         norms = [Norm(*choice) for choice in product((False, True), (False, True), epsilons)]
         yield from (replace(design, norm=norm) for norm in (None, *norms))
@@ -200,7 +201,7 @@ class Search:
 
     def confirms(self, places: Places, guess: Guess) -> bool:
         """On new weights whose bound is tight, and on scores large enough to show an unknown cap."""
-        formula = Formula(self.subject, places, guess.design, self.neutral)
+        formula = Formula(self.subject, Fit(places, guess.design, self.neutral))
         cases = [self.case.but(seed=1)]
         if guess.design.rotary:  # scaled frequencies differ from plain ones only far out
             cases.append(self.subject.adapt(self.case.but(batch=1, length=70)))
@@ -218,23 +219,41 @@ class Search:
                 return False
         return True
 
-    def held_to_its_word(self, places: Places, guess: Guess) -> Formula:
+    def owed(self, places: Places, guess: Guess) -> Fit:
         """The design that the module owes, and the cause if the one that fits it is another."""
         design, cause = guess.design, guess.fault.diagnosis if guess.fault else None
+        subject = self.subject
+        if not self.said["scale"]:
+            scales = Scales(subject.module, places["q"].shape[1] // design.heads)
+            used = scales.usual if guess.fault else design.scale or scales.usual  # a fault may replace it
+            scale, wrong = scales.owed(used, design.heads)
+            if scale.source:
+                subject.notes.append(f"its scale follows from {scale.source}")
+            design, cause = replace(design, scale=scale.value if scale.source else None), cause or wrong
         if rotary := design.rotary:
             flaws = {"turns": rotary.turns.replace("k", "q") if len(rotary.turns) == 1 else rotary.turns}
             shown = (flaws | {"flaw": rotary.flaw}).items()
             cause = next((why for why, change in ROTARY_FAULTS.items() if change.items() <= shown), cause)
-            base = rotary.base if self.subject.caller.table else self.said["rotary_base"] or rotary.base
+            base = rotary.base if subject.caller.spelling.table else self.said["rotary_base"] or rotary.base
             if base != rotary.base and (rotary.width or 4) > 2:
-                cause = f"It declares a rotary base of {base:g}, but uses {rotary.base:g}."
+                cause = f"It declares a rotary base of {base:g}, but uses {rotary.base:g}"
+                cause += f"; if that is intended, pass --set rotary_base={rotary.base:g}."
             design = replace(design, rotary=replace(rotary, base=base, turns="qk", flaw=None))
+        elif subject.conventions["rotary"] == "as_declared" and (part := rotary_part(subject.module)):
+            pairs = places["q"].shape[1] // design.heads // 2
+            if pairs and not self.case.context:  # two sequences share no positions
+                cause = f"It holds the rotary module {part}, but turns neither q nor k"
+                cause += "; if that is intended, pass --set rotary=unused."
+                design = replace(design, rotary=Rotary("halves", USUAL_BASES[0], 2 * pairs))
         if (heads := self.said["heads"]) and heads != design.heads:
             if design.kv_heads != design.heads or any(places[role].shape[1] % heads for role in "qv"):
                 if "heads" in self.subject.options.settings:
                     raise AuditError(f"heads={heads} does not divide its projections. Set one that does.")
-                raise Undecided(f"it declares {heads} heads, but acts as {design.heads}; use --set heads=")
-            cause = f"It declares {heads} heads, but splits its channels among {design.heads}."
+                raise Undecided(
+                    f"it declares {heads} heads, but acts as {design.heads}; pass --set heads={design.heads}"
+                )
+            cause = f"It declares {heads} heads, but splits its channels among {design.heads}"
+            cause += f"; if that is intended, pass --set heads={design.heads}."
             design = replace(design, heads=heads, kv_heads=heads, rotary=None)
         if 1 < design.kv_heads < design.heads:
             conventions = self.subject.conventions
@@ -245,4 +264,4 @@ class Search:
         if self.sinks is not None and len(self.sinks) == design.heads:
             neutral[self.sinks] = torch.arange(design.heads) % 8 / 2 - 1.25  # near the scores, in any dtype
             design = replace(design, sinks=tuple(neutral[self.sinks].tolist()))
-        return Formula(self.subject, places, design, neutral, cause)
+        return Fit(places, design, neutral, cause)

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from attnspec.core.options import Options
 from attnspec.core.trial import trial
 from attnspec.inside.copies import copy_of
+from attnspec.kinds.mha.calling import CalledModule
 from attnspec.kinds.mha.cases import MhaCase
 from attnspec.kinds.mha.form import find_widths
-from attnspec.kinds.mha.subject import MultiHead
 
 
-class Unbuilt(MultiHead):
+class Unbuilt(CalledModule):
     """Each call gets a new copy, because a wrong guess at the width would fix the layers that it reached."""
 
     def holding(self, dtype: str, values: Tensor, training: bool) -> nn.Module:

@@ -28,15 +28,17 @@ class Rotary:
     turns: str = "qk"
     flaw: str | None = None
 
-    def angles(self, length: int, head_width: int) -> Tensor:
+    def angles(self, positions: Tensor, head_width: int) -> Tensor:
         width = self.width or head_width
-        return torch.arange(length)[:, None] * self.base ** (-torch.arange(0, width, 2).double() / width)
+        return positions[:, None] * self.base ** (-torch.arange(0, width, 2).double() / width)
 
-    def parts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def parts(self, x: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """For each channel: its angle, its partner, and the sign of the partner's term."""
         _, heads, length, width = x.shape
-        by_head = self.flaw == "by_head"
-        angles = self.angles(heads, width)[:, None] if by_head else self.angles(length, width)
+        if self.flaw == "by_head":
+            angles = self.angles(torch.arange(heads), width)[:, None]
+        else:
+            angles = self.angles(torch.arange(length) if positions is None else positions, width)
         half, halves = angles.shape[-1], self.pairing == "halves"
         channel = torch.arange(2 * half)
         partner = channel.roll(half) if halves else channel ^ 1
@@ -45,15 +47,15 @@ class Rotary:
         sign = torch.where((partner > torch.arange(width)) & (self.flaw != "unsigned"), -1, 1)
         return torch.nn.functional.pad(angles, (0, width - 2 * half)), partner, sign
 
-    def apply(self, x: Tensor) -> Tensor:
-        angles, partner, sign = self.parts(x)
+    def apply(self, x: Tensor, positions: Tensor | None) -> Tensor:
+        angles, partner, sign = self.parts(x, positions)
         return x * angles.cos() + sign * x[..., partner] * angles.sin()
 
-    def bounded(self, x: Bounded, u: float) -> Bounded:
-        angles, partner, _ = self.parts(x.value)
+    def bounded(self, x: Bounded, positions: Tensor | None, u: float) -> Bounded:
+        angles, partner, _ = self.parts(x.value, positions)
         roundings = 4 + angles * (4 + torch.tensor(self.base).log())
         error = x.bound + u * roundings * (x.value.abs() + x.bound)
-        return Bounded(self.apply(x.value), error + error[..., partner])
+        return Bounded(self.apply(x.value, positions), error + error[..., partner])
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Design:
         if self.norm:
             qkv |= {role: self.norm.apply(qkv[role]) for role in "qk"}
         if self.rotary:
-            qkv |= {role: self.rotary.apply(qkv[role]) for role in self.rotary.turns}
+            qkv |= {role: self.rotary.apply(qkv[role], scene.positions) for role in self.rotary.turns}
         bias = scene.bias
         if self.alibi:
             distance = (torch.arange(qkv["q"].shape[2])[:, None] - torch.arange(qkv["k"].shape[2])).abs()
@@ -186,8 +188,8 @@ class AfterProjection(Expected):
         return Bounded(own.value, own.bound + envelope @ self.exact.for_each_head(self.errors["v"]))
 
 
-def multi_head(scene: Scene, weights: Weights, design: Design) -> Bounded:
-    """The output, (B, L, ·), from three separate projections."""
+def attention_of(scene: Scene, weights: Weights, design: Design) -> AfterProjection:
+    """The heads, from three separate projections."""
     p, errors = precision_of(scene.x.dtype, "float32", design.float32_products), {}
     for role, x in origins(scene).items():
         flat = projected(Bounded(x, torch.zeros_like(x)), weights, role, p)
@@ -195,7 +197,13 @@ def multi_head(scene: Scene, weights: Weights, design: Design) -> Bounded:
         if design.norm and role != "v":
             heads = design.norm.bounded(heads, p)
         if design.rotary and role != "v":
-            heads = design.rotary.bounded(heads, max(p.u, design.table_roundoff))
+            heads = design.rotary.bounded(heads, scene.positions, max(p.u, design.table_roundoff))
         errors[role] = heads.bound
     inputs = design.inputs(scene, projections(scene, weights))
-    return projected(AfterProjection(inputs, design, errors, p).output.map(merged), weights, "o", p)
+    return AfterProjection(inputs, design, errors, p)
+
+
+def multi_head(scene: Scene, weights: Weights, design: Design) -> Bounded:
+    """The output, (B, L, ·)."""
+    heads = attention_of(scene, weights, design)
+    return projected(heads.output.map(merged), weights, "o", heads.precision)

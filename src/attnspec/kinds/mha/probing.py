@@ -1,29 +1,27 @@
 """Binds a module: its call form first, then its weights or those of the attention inside it."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import nn
 
-from attnspec.core.errors import AuditError, Misshapen, Rejected, Undecided
+from attnspec.core.errors import AuditError, Undecided
 from attnspec.core.options import Options
 from attnspec.core.reasons import Reason, by_api, by_declaration, by_fit
-from attnspec.core.trial import trial
+from attnspec.infer.attempt import attempt, restrict_sizes
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.inside.weights import awaits_a_call
-from attnspec.kinds.mha import form
+from attnspec.kinds.mha import declared, form, masks, offers
 from attnspec.kinds.mha.cases import MhaCase
-from attnspec.kinds.mha.fit import Search
-from attnspec.kinds.mha.formula import Formula
+from attnspec.kinds.mha.fit import UNKNOWN, Search
+from attnspec.kinds.mha.formula import Fit, Formula
 from attnspec.kinds.mha.lazy import built
-from attnspec.kinds.mha.storage import indices_of, is_matrix, lazy_widths, matrices_of
+from attnspec.kinds.mha.parts import find_parts
+from attnspec.kinds.mha.storage import indices_of, is_matrix, matrices_in
 from attnspec.kinds.mha.subject import MultiHead
 
-MOST_PARTS = 4  # of a block, tried as its attention
+T = TypeVar("T")
 MOST_REWRITTEN = 64  # matrices, each of which costs a call
-
-
-def matrices_in(module: nn.Module) -> int:
-    return len(matrices_of(module)) + len(lazy_widths(module))
 
 
 def resembles(thing: Any) -> bool:
@@ -38,79 +36,157 @@ def unprobed(thing: Any, options: Options) -> MultiHead:
     return MultiHead(built(thing, options) if awaits_a_call(thing) else thing, options)
 
 
-def probed(thing: Any, options: Options) -> MultiHead:
-    subject = bound(unprobed(thing, options))
-    where = ""
-    if subject.formula is None:
-        where, subject.formula = attention_inside(subject)
-    if (formula := subject.formula) and hides_its_rule(subject, formula.subject):
-        subject = bound(unprobed(thing, options), causality=("always", by_fit("the attention inside it")))
-        subject.formula = formula
-    if subject.formula:
-        subject.notes.insert(0, where + described(subject.formula))
-    caller = subject.caller
-    subject.unexercised = [n for n in caller.defaults if n not in (*caller.roles.values(), *caller.sources)]
+def probed(thing: Any, options: Options, causal: Reason | None = None) -> MultiHead:
+    subject = unprobed(thing, options)
+    if causal:
+        subject.conventions.pin("causality", "always", causal)
+    anchor = probe(subject)
+    if subject.unexplained:
+        find_parts(subject, anchor, probe)
+    if not causal and (inherited := causality_of_its_attention(subject)):
+        return probed(thing, options, inherited)
+    settle_architecture(subject, anchor)
+    offers.list_offers(subject)
+    subject.notes[:0] = [described(subject.formula)] if subject.formula else []
+    for path, part in reversed(subject.parts.items()):
+        assert part.formula
+        subject.notes[:0] = [
+            f"the oracle judges its part {path} alone: {described(part.formula)}",
+            *part.notes,
+        ]
+    if subject.parts:
+        subject.caveats.insert(0, f"the formula was applied to {', '.join(subject.parts)} alone")
     return subject
 
 
-def hides_its_rule(block: MultiHead, attention: MultiHead) -> bool:
+def causality_of_its_attention(block: MultiHead) -> Reason | None:
     """A block whose only attention is causal owes causality, whatever its other parts let through."""
-    rules = (block.conventions["causality"], attention.conventions["causality"])
-    return (
-        rules == ("never", "always") and block.layers == 1 and "causality" not in block.conventions.pinned_by
-    )
+    conventions = block.conventions
+    if conventions["causality"] != "never" or "causality" in conventions.pinned_by or block.layers > 1:
+        return None
+    for path, part in block.parts.items():
+        if part.conventions["causality"] == "always":
+            promise = part.conventions.pinned_by.get("causality")
+            if promise:
+                return by_declaration(f"its part {path}, by {promise.text},")
+            return by_fit("the attention inside it")
+    return None
 
 
-def bound(subject: MultiHead, **pins: tuple[str, Reason]) -> MultiHead:
-    pin_conventions(subject, pins)
-    # 16 bits are too coarse to tell architectures apart.
-    anchor = MhaCase(dtype="float64" if subject.own_dtype == "float64" else "float32")
-    with trial(anchor):
-        anchor = form.find_widths(subject, anchor)
-        in_tf32 = subject.conventions["float32_products"] == "tf32"  # which is as coarse as 16 bits
-        if in_tf32 and not form.refusal(subject, anchor.but(dtype="float64")):
-            anchor = anchor.but(dtype="float64")
-        try:
-            form.find_layout(subject, anchor)
-            anchor = form.find_context(subject, anchor)
-            subject.learn_lengths(anchor.but(dtype=subject.dtypes[0]))
-            form.find_rule(subject, anchor)
-            anchor = subject.adapt(anchor)
-            subject.plain = frozenset(anchor.features())
-            form.find_masks(subject, anchor)
-            form.find_hint(subject, anchor)
-            subject.idle = idle_matrices(subject, anchor)
-        except (Rejected, Misshapen) as reason:
-            raise AuditError(
-                f"The module took one call, but on a like one {reason}. Fix that first."
-            ) from None
-        try:
-            subject.formula = Search(subject, subject.adapt(anchor.but(length=8))).formula()
-        except (Undecided, Rejected, Misshapen) as reason:
-            subject.unexplained = str(reason)
-    return subject
+def settle_architecture(subject: MultiHead, anchor: MhaCase) -> None:
+    """A declaration excuses only what fits no formula: a `FusedLinearAttention` may be softmax attention."""
+    conventions = subject.conventions
+    if not subject.formulas:
+        if said := declared.other_architecture(subject.module):
+            conventions.pin("architecture", "other", said)
+        elif subject.caveats and not subject.unexplained:
+            conventions.pin("architecture", "other", by_declaration("the names of its parts"))
+    if conventions.setdefault("architecture", "softmax") == "other":
+        subject.limits.refuse("formula", because=conventions.pinned_by["architecture"])
+    if limit := subject.limit_on("formula"):
+        subject.caveats.append(f"judged by the laws alone, not by the formula ({limit.because.text})")
+    elif not subject.formulas:
+        subject.unexplained = subject.unexplained or UNKNOWN.format("no part of it fits")
+        require_attention(subject, anchor)
 
 
-def pin_conventions(subject: MultiHead, pins: dict[str, tuple[str, Reason]]) -> None:
-    caller, conventions = subject.caller, subject.conventions
-    if isinstance(batch_first := getattr(subject.module, "batch_first", None), bool):
-        pins["layout"] = (
-            "batch_first" if batch_first else "sequence_first",
-            by_declaration("its own attribute"),
+def require_attention(subject: MultiHead, anchor: MhaCase) -> None:
+    has_roles = subject.roles.keys() & {"mask", "padding", "causal", "keys"}
+    if subject.options.kind or has_roles or declared.speaks_of_attention(subject.module):
+        return
+    reached = working(lambda: form.reach(subject, subject.adapt(anchor.but(length=17)), 0), anchor)[0, 1:]
+    if not reached.all():
+        sort = (
+            "a local layer, such as a convolution"
+            if reached.any()
+            else "a layer that treats each token alone"
         )
+        raise AuditError(f"It seems to be {sort}, not attention. To judge it as attention, pass --as mha.")
+
+
+def working(step: Callable[[], T], case: MhaCase) -> T:
+    """A step of probing that makes only calls like one that the module took."""
+    outcome = attempt(step, case)
+    if outcome.value is None:
+        why = f"it {outcome.refusal}" if outcome.refusal else outcome.violation
+        raise AuditError(f"The module took one call, but on a like one {why}. Fix that first.")
+    return outcome.value
+
+
+def probe(subject: MultiHead) -> MhaCase:
+    """Fill in how it is called and the formula of the whole, and return a plain case that it takes."""
+    pin_conventions(subject)
+    # 16 bits are too coarse to tell architectures apart.
+    first = MhaCase(dtype="float64" if subject.own_dtype == "float64" else "float32")
+    anchor = working(lambda: find_call(subject, first), first)
+    if subject.conventions["architecture"] != "other" and subject.limits.allow("formula"):
+        fitting = subject.adapt(anchor.but(length=8))
+        attempt(lambda: find_formula(subject, fitting), fitting)
+
+    def try_the_rest() -> MhaCase:
+        offers.try_the_rest(subject, anchor)
+        return anchor
+
+    return working(try_the_rest, anchor)
+
+
+def find_call(subject: MultiHead, anchor: MhaCase) -> MhaCase:
+    anchor = form.find_widths(subject, anchor)
+    in_tf32 = subject.conventions["float32_products"] == "tf32"  # which is as coarse as 16 bits
+    if in_tf32 and not form.refusal(subject, anchor.but(dtype="float64")):
+        anchor = anchor.but(dtype="float64")
+    form.find_layout(subject, anchor)
+    anchor = form.find_context(subject, anchor)
+    subject.learn_lengths(anchor.but(dtype=subject.dtypes[0]))
+    if anchor.batch > 1:  # it may hold a cache for two samples, but one is always owed
+        restrict_sizes(subject, "batch", {1: None, 2: None, 3: form.refusal(subject, anchor.but(batch=3))})
+    masks.find_unnamed_flag(subject, anchor)
+    form.find_rule(subject, anchor)
+    anchor = subject.adapt(anchor)
+    subject.plain = frozenset({*anchor.features(), subject.own_dtype, "formula"})
+    masks.find_masks(subject, anchor)
+    masks.find_causal_flag(subject, anchor)
+    subject.idle = idle_matrices(subject, anchor)
+    return anchor
+
+
+def find_formula(subject: MultiHead, case: MhaCase) -> None:
+    subject.unexplained = UNKNOWN.format("it takes too few calls to be fitted")
+    try:
+        subject.hold_to(fit_of(subject, case))
+        subject.unexplained = ""
+    except Undecided as doubt:
+        subject.unexplained = str(doubt)
+
+
+def fit_of(subject: MultiHead, case: MhaCase) -> Fit:
+    places, guess = (search := Search(subject, case)).fitted()
+    rotary, spelling = guess.design.rotary, subject.caller.spelling
+    table = spelling.table
+    # A table's shape does not tell how its angles are laid out, so the mixture may be ours.
+    if rotary and rotary.flaw == "mixed_pairing" and table and table.form in ("full", "batched"):
+        spelling.table = table._replace(in_pairs=True)
+        places, guess = (search := Search(subject, case)).fitted()
+    return search.owed(places, guess)
+
+
+def pin_conventions(subject: MultiHead) -> None:
+    caller, conventions = subject.caller, subject.conventions
+    if said := declared.batch_first(subject.module):
+        conventions.pin("layout", "batch_first" if said.value else "sequence_first", said.reason)
     if {"key_padding_mask", "need_weights", "attn_mask"} <= caller.defaults.keys():
-        pins |= dict.fromkeys(("mask", "padding"), ("block", by_api("nn.MultiheadAttention's signature")))
+        for name in ("mask", "padding"):
+            conventions.pin(name, "block", by_api("nn.MultiheadAttention's signature"))
     if caller.like_transformers:
-        pins["grouping"] = ("blocks", by_api("transformers' signature"))
-    for name, (value, source) in pins.items():
-        if name not in conventions.pinned_by:
-            conventions.pin(name, value, source)
+        conventions.pin("grouping", "blocks", by_api("transformers' signature"))
 
 
 def idle_matrices(subject: MultiHead, anchor: MhaCase) -> list[str]:
     """Those that can be rewritten with no change in any bit. Many tokens reach every expert of a mixture."""
     long = subject.adapt(anchor.but(length=33))
-    cases = dict.fromkeys([long, long.but(context=7) if subject.limits.allow("context") else long])
+    cases = dict.fromkeys(
+        [long, subject.adapt(long.but(context=7)) if subject.limits.allow("context") else long]
+    )
     runs = [(case, scene := subject.scene(case), subject(case, scene)) for case in cases]
     matrices = [(name, index) for name, index in indices_of(subject.module).items() if is_matrix(index)]
     idle = []
@@ -122,27 +198,11 @@ def idle_matrices(subject: MultiHead, anchor: MhaCase) -> list[str]:
     return idle
 
 
-def attention_inside(block: MultiHead) -> tuple[str, Formula | None]:
-    """The first part of a block that has a known architecture."""
-    parts = [(name, part) for name, part in block.module.named_modules() if name and matrices_in(part) > 1]
-    callable_parts = [
-        (name, part) for name, part in parts if not isinstance(part, nn.ModuleList | nn.ModuleDict)
-    ]
-    for name, _ in callable_parts[:MOST_PARTS]:
-        try:
-            formula = bound(block.part(name)).formula
-        except AuditError:
-            continue
-        if formula:
-            return f"the oracle judges its part {name} alone: ", formula
-    return "", None
-
-
 def described(formula: Formula) -> str:
     design = formula.design
     facts = [f"{design.heads} heads" + f" on {design.kv_heads} KV heads" * (design.kv_heads != design.heads)]
     if design.scale:
-        facts.append(f"its declared scale {design.scale:.4g}")
+        facts.append(f"the scale {design.scale:.4g}")
     if rotary := design.rotary:
         facts.append(f"rotary on {rotary.width or 'all'} channels, {rotary.pairing}, base {rotary.base:g}")
     if design.alibi:

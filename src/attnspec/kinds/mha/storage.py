@@ -60,6 +60,10 @@ def lazy_widths(module: nn.Module) -> list[int]:
     ]
 
 
+def matrices_in(module: nn.Module) -> int:
+    return len(matrices_of(module)) + len(lazy_widths(module))
+
+
 def read(values: Tensor, places: Places) -> Weights:
     return {role: values[place] for role, place in places.items()}
 
