@@ -51,7 +51,9 @@ def enliven(module: nn.Module, case: Case) -> None:
             continue
         # Frozen values may be a mask or a table. If all are frozen, only their names and looks tell which.
         is_table = {"mask", "cos", "sin", "freq", "freqs", "slopes"} & set(name.replace(".", "_").split("_"))
-        is_weight = wholly_frozen and not is_table and parameter.numel() > 1 and len(parameter.unique()) != 2
+        is_weight = (
+            wholly_frozen and not is_table and parameter.numel() > 1 and len(torch.unique(parameter)) != 2
+        )
         if parameter.requires_grad or is_weight or not parameter.any():
             values, noise = parameter.detach(), torch.randn(parameter.shape, generator=case.generator(name))
             if values.squeeze().ndim > 1:

@@ -39,6 +39,12 @@ class Table(NamedTuple):
     width: int
     in_pairs: bool = False
 
+    def lookalikes(self) -> list["Table"]:
+        """Those of its shape, which a module therefore takes too: itself first."""
+        if self.form == "half" and self.width % 4 == 0:
+            return [self, *Table("full", self.width // 2).lookalikes()]
+        return [self, self._replace(in_pairs=True)] if self.form in ("full", "batched") else [self]
+
 
 @dataclass
 class Spelling:

@@ -59,7 +59,7 @@ class MhaCase(Case):
 
     def features(self) -> Features:
         masks = {"shared": "mask", "each": "sample_mask", "bias": "bias"}
-        asked = {
+        asked: dict[object, str] = {
             "causal" if self.causal else "non_causal": "causal",
             "context" if self.context else "self": "context",
             self.context not in (None, self.length) and "other_length": "context",
@@ -67,7 +67,7 @@ class MhaCase(Case):
             self.padding and "padding": "padding",
             **{name: name for name in SWITCHES if getattr(self, name)},
         }
-        return super().features() | {feature: (name,) for feature, name in asked.items() if feature}
+        return super().features() | {str(feature): (name,) for feature, name in asked.items() if feature}
 
     def work(self) -> int:
         return self.batch * self.length * max(self.length, self.context or 0)

@@ -14,7 +14,7 @@ from attnspec.inside.weights import weights_of
 
 NAMES = {
     "heads": names("heads", "held_heads"),
-    "head_width": names("head_width", "held_head_width"),
+    "head_width": names("head_width"),
     **{what: names(what) for what in ("softcap", "window", "causal", "rotary_base", "rotary_width", "eps")},
 }
 TYPES = {"causal": (bool,)} | dict.fromkeys(("heads", "head_width", "window", "rotary_width"), (int,))
@@ -69,7 +69,7 @@ def other_architecture(module: nn.Module) -> Reason | None:
     """If it says that it mixes tokens by something other than softmax attention."""
     if has_word(name := reader.name_of(module), "other_mixer_word"):
         return by_declaration(f"its name {name}")
-    if any(has_word(reader.name_of(part), "attention_word") for part in module.modules()):
+    if any(has_word(reader.name_of(part), "heads_word") for part in module.modules()):
         return None  # a hybrid model gives one config to layers of both sorts
     types = reader.declarations(module, names("model_type"), (str,))
     return next((one.reason for one in types if has_word(one.value, "other_mixer_word")), None)
@@ -77,7 +77,7 @@ def other_architecture(module: nn.Module) -> Reason | None:
 
 def speaks_of_attention(module: nn.Module) -> bool:
     labels = (f"{path} {reader.name_of(part)}" for path, part in module.named_modules())
-    return any(declarations(module, "heads")) or any(has_word(label, "attention_word") for label in labels)
+    return any(declarations(module, "heads")) or any(has_word(label, "heads_word") for label in labels)
 
 
 def layers_in(module: nn.Module) -> int:

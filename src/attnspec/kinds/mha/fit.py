@@ -222,13 +222,12 @@ class Search:
     def owed(self, places: Places, guess: Guess) -> Fit:
         """The design that the module owes, and the cause if the one that fits it is another."""
         design, cause = guess.design, guess.fault.diagnosis if guess.fault else None
-        subject = self.subject
+        subject, source = self.subject, "the setting"
         if not self.said["scale"]:
             scales = Scales(subject.module, places["q"].shape[1] // design.heads)
             used = scales.usual if guess.fault else design.scale or scales.usual  # a fault may replace it
             scale, wrong = scales.owed(used, design.heads)
-            if scale.source:
-                subject.notes.append(f"its scale follows from {scale.source}")
+            source = scale.source
             design, cause = replace(design, scale=scale.value if scale.source else None), cause or wrong
         if rotary := design.rotary:
             flaws = {"turns": rotary.turns.replace("k", "q") if len(rotary.turns) == 1 else rotary.turns}
@@ -264,4 +263,4 @@ class Search:
         if self.sinks is not None and len(self.sinks) == design.heads:
             neutral[self.sinks] = torch.arange(design.heads) % 8 / 2 - 1.25  # near the scores, in any dtype
             design = replace(design, sinks=tuple(neutral[self.sinks].tolist()))
-        return Fit(places, design, neutral, cause)
+        return Fit(places, design, neutral, cause, source)

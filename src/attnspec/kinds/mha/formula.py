@@ -21,6 +21,7 @@ class Fit:
     design: Design
     neutral: Tensor  # the values of the parameters that have no place
     cause: str | None = None  # why its outputs differed from that design when it was probed
+    scale_source: str = ""  # what an unusual scale follows from
 
 
 class Formula:

@@ -15,7 +15,7 @@ from attnspec.kinds.mha.form import SLOW, reach, refusal
 
 AXES = {"mask": ("LS", "B1LS", "BLS"), "sample_mask": ("B1LS", "BLS"), "padding": ("BS", "B11S")}
 ASKED = {"mask": {"mask": "shared"}, "sample_mask": {"mask": "each"}, "padding": {"padding": "right"}}
-POLARITIES = {"keep": "keeping_word", "block": "blocking_word", "additive": "adding_word"}
+POLARITIES = {"keep": "keeps_word", "block": "blocks_word", "additive": "adding_word"}
 NEARER = 0.5  # a role hides all of a key and no effect hides none, so this much is the midpoint
 
 

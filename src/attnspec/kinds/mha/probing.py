@@ -160,14 +160,24 @@ def find_formula(subject: MultiHead, case: MhaCase) -> None:
 
 
 def fit_of(subject: MultiHead, case: MhaCase) -> Fit:
-    places, guess = (search := Search(subject, case)).fitted()
-    rotary, spelling = guess.design.rotary, subject.caller.spelling
-    table = spelling.table
-    # A table's shape does not tell how its angles are laid out, so the mixture may be ours.
-    if rotary and rotary.flaw == "mixed_pairing" and table and table.form in ("full", "batched"):
-        spelling.table = table._replace(in_pairs=True)
-        places, guess = (search := Search(subject, case)).fitted()
-    return search.owed(places, guess)
+    """A table's shape does not tell how its angles are laid out, so a misfit may be ours."""
+    spelling, doubts, faulty = subject.caller.spelling, [], []
+    tables = [*spelling.table.lookalikes()] if spelling.table else [None]
+    for table in tables:
+        spelling.table = table
+        try:
+            fit = (search := Search(subject, case)).owed(*search.fitted())
+        except Undecided as doubt:
+            doubts.append(doubt)
+            continue
+        if not fit.cause:
+            return fit
+        faulty.append((spelling.table, fit))
+    if not faulty:
+        spelling.table = tables[0]
+        raise doubts[0]
+    spelling.table, fit = faulty[0]
+    return fit
 
 
 def pin_conventions(subject: MultiHead) -> None:
@@ -202,7 +212,7 @@ def described(formula: Formula) -> str:
     design = formula.design
     facts = [f"{design.heads} heads" + f" on {design.kv_heads} KV heads" * (design.kv_heads != design.heads)]
     if design.scale:
-        facts.append(f"the scale {design.scale:.4g}")
+        facts.append(f"the scale {design.scale:.4g}, from {formula.fit.scale_source}")
     if rotary := design.rotary:
         facts.append(f"rotary on {rotary.width or 'all'} channels, {rotary.pairing}, base {rotary.base:g}")
     if design.alibi:

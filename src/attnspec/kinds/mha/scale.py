@@ -46,7 +46,7 @@ class Scales:
 
     def __init__(self, module: nn.Module, width: int) -> None:
         self.module, self.width, self.usual = module, width, width**-0.5
-        self.known = names("scale", "held_scale")
+        self.known = names("scale", "held_scale", "held_divisor")
         self.attributes = [one for one in declarations(module, self.known, configs=False) if one.value > 0]
         self.arguments = {n: default for n, default in constructor_of(module).items() if n in self.known}
 
