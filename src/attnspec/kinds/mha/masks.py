@@ -38,28 +38,34 @@ def convention_of(feature: str) -> str:
     return "padding" if feature == "padding" else "mask"
 
 
-def readings(subject: CalledModule, case: MhaCase, feature: str) -> tuple[list[Reading], list[Reason]]:
-    """A shape that it takes at two batch sizes was not broadcast by luck, so it is held to that shape."""
+def readings(
+    subject: CalledModule, case: MhaCase, feature: str
+) -> tuple[list[Reading], dict[Reason, Reading]]:
+    """A shape that it takes at two batch sizes was not broadcast by luck, so it is held to that shape.
+
+    Each refusal comes with the reading that met it.
+    """
     conventions, spelling, name = subject.conventions, subject.caller.spelling, convention_of(feature)
     cases = [subject.adapt(case.but(batch=batch, **ASKED[feature])) for batch in (2, 3)]
     settled = feature == "sample_mask" and "mask" in spelling.shapes
-    numeric_before, found, reasons = spelling.numeric, [], []
+    numeric_before, found, refused = spelling.numeric, [], dict[Reason, Reading]()
     for encoding in [conventions[name]] if settled else conventions.candidates(name):
         for numeric in [name in numeric_before] if settled else [False, True][: 1 + (encoding != "additive")]:
             with conventions.supposing():
                 taken = []
                 for axes in AXES[feature]:
-                    Reading(encoding, numeric, [axes], 0).adopt(subject, feature)
-                    reason = next(filter(None, (refusal(subject, each) for each in cases)), None)
-                    reasons += [reason] if reason else []
-                    taken += [] if reason else [axes]
+                    (tried := Reading(encoding, numeric, [axes], torch.inf)).adopt(subject, feature)
+                    if reason := next(filter(None, (refusal(subject, each) for each in cases)), None):
+                        refused.setdefault(reason, tried)
+                    else:
+                        taken.append(axes)
                 if taken:
                     spelling.shapes[feature] = taken[:1]
                     found.append(Reading(encoding, numeric, taken, leak(subject, cases[0], hiding=True)))
                     break
     del spelling.shapes[feature]
     spelling.numeric = numeric_before
-    return found, reasons
+    return found, refused
 
 
 def leak(subject: CalledModule, case: MhaCase, *, hiding: bool) -> float:
@@ -136,9 +142,11 @@ def find_mask(subject: CalledModule, case: MhaCase, feature: str, role: str) -> 
             subject.conventions.pin(
                 convention_of(feature), encoding, by_declaration(f"its parameter {parameter}")
             )
-    found, reasons = readings(subject, case, feature)
-    if (reason := nearest(reasons)) and (reason.source is Source.FAULT or not found):
+    found, refused = readings(subject, case, feature)
+    if (reason := nearest(refused)) and (reason.source is Source.FAULT or not found):
         subject.limits.refuse(feature, because=reason)
+        if reason.source is Source.FAULT:  # its finding repeats the call
+            refused[reason].adopt(subject, feature)
         return
     # An ignored mask ties, and then its name is the best guide to what the fixed module will do.
     usual = "block" if parameter.endswith("padding_mask") else "keep"
