@@ -35,7 +35,8 @@ def tables_to_try(subject: CalledModule, sizes: list[int]) -> list[Table | None]
     said = [width for what in ("rotary_width", "head_width") for width in declarations(subject.module, what)]
     dividing = [width for width in range(WIDEST_HEAD, 1, -1) if any(size % width == 0 for size in sizes)]
     widths = [width for width in dict.fromkeys([*said, *dividing]) if width % 2 == 0]
-    tables = [Table(form, width) for width in widths for form in TABLES]
+    forms = TABLES if "table" in subject.roles else ("full", "half", "batched")  # of cos and sin
+    tables = [Table(form, width) for width in widths for form in forms]
     return [*tables, None] if subject.limits.allow("positions") else [None, *tables]
 
 

@@ -1,11 +1,15 @@
 """Finds each attention inside a block, and whether anything else in it mixes tokens."""
 
+import contextlib
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import nn
 
+from attnspec.core.autodiff import tensors_in
 from attnspec.core.errors import AuditError
+from attnspec.core.torch_private import tree_map_only
 from attnspec.infer.attempt import attempt
 from attnspec.inside.modules import ON_CUDNN
 from attnspec.kinds.mha.cases import MhaCase
@@ -20,6 +24,13 @@ def is_inside(name: str, paths: Collection[str]) -> bool:
     return any(name.startswith(f"{path}.") for path in paths)
 
 
+def pass_tokens_on(_part: nn.Module, args: Any, kwargs: Any, returned: Any) -> Any:
+    """A forward hook. With no residual around it, a silent part would silence all that follows it too."""
+    if not (given := tensors_in([args, kwargs])):
+        return returned
+    return tree_map_only(torch.Tensor, lambda t: given[0] if t.shape == given[0].shape else t, returned)
+
+
 def still_mixes(block: MultiHead, case: MhaCase, silenced: Collection[str]) -> bool:
     """Whether a token feels the others, or a second sequence, once these parts' weights are all zero."""
     values = block.values.clone()
@@ -30,8 +41,12 @@ def still_mixes(block: MultiHead, case: MhaCase, silenced: Collection[str]) -> b
         case = block.adapt(case.but(context=OTHER_LENGTH))
     scene, fresh = block.scene(case), block.scene(case.but(seed=case.seed + 1))
     last = (torch.arange(case.length) == case.length - 1)[:, None]
-    before = block.within_noise(lambda s: {"output": block(case, s, values)}, case, scene, last)["output"]
-    return not before.admits(block(case, fresh.but(x=scene.x.where(last, fresh.x)), values))
+    with contextlib.ExitStack() as hooks:
+        for part in map(block.copy_in(case.dtype).get_submodule, silenced):
+            if not isinstance(part, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(part.register_forward_hook(pass_tokens_on, with_kwargs=True))
+        before = block.within_noise(lambda s: {"output": block(case, s, values)}, case, scene, last)["output"]
+        return not before.admits(block(case, fresh.but(x=scene.x.where(last, fresh.x)), values))
 
 
 def find_parts(block: MultiHead, case: MhaCase, probe: Callable[[MultiHead], object]) -> None:
