@@ -8,7 +8,10 @@ from attnspec import AuditError, audit
 from attnspec.core.trial import trial
 from attnspec.decoder import DecoderCase, assert_blind
 from attnspec.run.pinning import pinned_lines
+from gallery import entries
 from gallery.decoder import correct, leaks, probing
+from gallery.judge import audit_until_failure
+from gallery.reproduce import outcome
 from support import bound, check_clause
 
 
@@ -158,6 +161,15 @@ def test_a_model_keeps_its_own_contract(model):
 def test_a_pinned_contract_notices_a_lost_way_to_feed_the_cache():
     found = check_clause(probing.StepsOnly, "contract.kept", settings=pinned(correct.Rotary))
     assert found.status == "fail" and "chunks" in found.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["WeightsAreDetached", "LossIsDetached"])
+def test_the_script_for_a_wrong_gradient_fails_on_the_fault_and_passes_on_the_twin(name):
+    entry = next(entry for entry in entries("decoder") if entry.name == name)
+    [check] = audit_until_failure(entry, clauses=["decoder.gradients"]).checks
+    script, complaint = outcome(entry, check)
+    assert script and not complaint
 
 
 def test_comparing_nothing_is_no_pass():

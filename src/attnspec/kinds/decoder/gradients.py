@@ -1,5 +1,6 @@
 """The gradient of a model's weights, beside the slope that moving those weights shows."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor, nn
 from attnspec.core.autodiff import Returned
 from attnspec.core.compare import Bounded, as_float64
 from attnspec.core.contract import Offer
+from attnspec.core.errors import Violation
 from attnspec.core.reasons import absent, gap
 from attnspec.infer.attempt import attempt, refusal
 from attnspec.inside.copies import copy_of
 from attnspec.inside.weights import weights_of
-from attnspec.kinds.decoder.cases import DecoderCase
+from attnspec.kinds.decoder.cases import DecoderCase, Inputs
 from attnspec.kinds.decoder.loss import labelled, returned_loss
 from attnspec.kinds.decoder.signature import FORBIDDEN, comparable
 from attnspec.kinds.decoder.subject import Decode
@@ -20,6 +22,20 @@ from attnspec.kinds.decoder.subject import Decode
 # Relative to each weight's size. The first is near the cube root of float32's roundoff, where a central
 # difference errs least; the second shows how far the slope bends within it.
 STEPS = (2**-8, 2**-10)
+
+
+class WrongGradient(Violation):
+    """Holds what a script needs to measure the same slope."""
+
+    def __init__(
+        self, message: str, upstream: Tensor, direction: str = "", allowed: float = math.inf
+    ) -> None:
+        super().__init__(
+            message,
+            diagnosis="The gradients are not those of the forward pass, as when a tensor is detached or a "
+            "backward function is wrong. If that is intended, pass --set without=gradients.",
+        )
+        self.upstream, self.direction, self.allowed = upstream, direction, allowed
 
 
 def trainable(module: nn.Module) -> dict[str, Tensor]:
@@ -31,9 +47,13 @@ def as_trained(model: Decode, case: DecoderCase) -> DecoderCase:
     return case.but(training=model.limits.allow("training"))
 
 
+def inputs_of(model: Decode, case: DecoderCase) -> Inputs:
+    return labelled(model, case, "targets") if case.loss else model.inputs(case)
+
+
 def output_of(model: Decode, case: DecoderCase, module: nn.Module, *, grad: bool) -> Tensor:
     """The loss if the case has targets, and otherwise the logits."""
-    inputs = labelled(model, case, "targets") if case.loss else model.inputs(case)
+    inputs = inputs_of(model, case)
     result = model.call(case, inputs, module, grad=grad)
     with torch.set_grad_enabled(grad):
         return returned_loss(result) if case.loss else result.logits(*inputs.tokens.shape, or_last=True)

@@ -15,8 +15,9 @@ from attnspec.infer.attempt import attempt
 from attnspec.inside.weights import enliven, weights_of
 from attnspec.kinds.decoder import pretrained
 from attnspec.kinds.decoder.cases import DecoderCase
+from attnspec.kinds.decoder.gradients import STEPS, WrongGradient, as_trained, inputs_of, trainable
 from attnspec.kinds.decoder.leaks import SCALES, GradientLeak
-from attnspec.kinds.decoder.prelude import check_no_gradient
+from attnspec.kinds.decoder.prelude import check_no_gradient, check_slope
 from attnspec.kinds.decoder.subject import Decode
 from attnspec.repro.models import Models
 from attnspec.repro.program import Program
@@ -39,6 +40,8 @@ class DecoderReproducing(Reproducing):
         violation = attempt(partial(law.body, self.subject, case), case).violation
         if isinstance(violation, GradientLeak) and isinstance(case, DecoderCase):
             yield Body(gradient_leak(self, case, violation))
+        elif isinstance(violation, WrongGradient) and isinstance(case, DecoderCase):
+            yield Body(wrong_gradient(self, case, violation))
         else:
             yield from super().bodies(law, case)
 
@@ -92,3 +95,21 @@ def gradient_leak(kind: DecoderReproducing, case: DecoderCase, leak: GradientLea
     ending = program.call("check_no_gradient", [module], arguments)()
     lines = program.lines(ending, len(program.steps), every_call=False)
     return "\n".join(["", inspect.getsource(check_no_gradient), "", *lines])
+
+
+def wrong_gradient(kind: DecoderReproducing, case: DecoderCase, wrong: WrongGradient) -> str:
+    """A recording would hold the gradients of one copy as mere numbers, and so could never pass."""
+    model = kind.subject
+    case = as_trained(model, case)
+    program, module = Program(), model.ready(case)
+    Models(program, kind).name(module)
+    inputs = model.completed(case, inputs_of(model, case))
+    result = model.call(case, inputs, module)
+    sizes = [tensor.numel() for tensor in tensors_in([result.returned, result.kept])]
+    seeds = {name: case.generator(f"{wrong.direction} {name}").initial_seed() for name in trainable(module)}
+    arguments = {"tokens": model.placed(inputs.tokens), "keywords": model.keywords(inputs)}
+    arguments |= {"output_at": sizes.index(wrong.upstream.numel()), "seed": case.seed}
+    arguments |= {"upstream": wrong.upstream, "step": STEPS[0], "seeds": seeds, "allowed": wrong.allowed}
+    ending = program.call("check_slope", [module], arguments)()
+    lines = program.lines(ending, len(program.steps), every_call=False)
+    return "\n".join(["", inspect.getsource(check_slope), "", *lines])

@@ -181,13 +181,16 @@ class Decode(ModuleSubject):
             return value
         return value.to(self.options.device, copy=True, memory_format=torch.contiguous_format)
 
+    def completed(self, case: DecoderCase, inputs: Inputs) -> Inputs:
+        lacks_targets = case.training and self.trains_on_targets and inputs.targets is None
+        return inputs.but(targets=inputs.tokens) if lacks_targets else inputs
+
     def call(
         self, case: DecoderCase, inputs: Inputs, module: nn.Module, *, grad: bool = False, **caching: Any
     ) -> Result:
         if not caching and (length := inputs.tokens.shape[1]) not in self.lengths:
             raise Rejected(by_fit(f"it takes no {length} tokens"))
-        if case.training and self.trains_on_targets and inputs.targets is None:
-            inputs = inputs.but(targets=inputs.tokens)
+        inputs = self.completed(case, inputs)
         tokens, keywords = self.placed(inputs.tokens), self.keywords(inputs, **caching)
         torch.manual_seed(case.seed)  # the same dropout in each call of a case
         with subject_code({"tokens": tokens, **keywords}), torch.set_grad_enabled(grad):
