@@ -2,7 +2,8 @@
 
 from attnspec import law
 from attnspec.core.errors import Violation
-from attnspec.kinds.attention.cases import BIASES, ENCODINGS, HIDING, SCALES, SCORING, attention_cases
+from attnspec.kinds.attention.cases import BIASES, ENCODINGS, HIDING, SCORING, attention_cases
+from attnspec.kinds.attention.options import OPTIONS, SCALES
 
 BIASED = {"bias": BIASES, "bias_axes": ENCODINGS["bias_axes"]}
 FEW = {"keys": [2, 17, 70], "queries": [None, 3], "width": [3, 16], "value_width": None, "scores": "normal"}
@@ -16,7 +17,6 @@ EVERYTHING = (
 @law("attention.cross", attention_cases(needs="cross"))
 @law("attention.value_width", attention_cases(needs="value_width", value_width=[1, 2, 5, 16, 24, 128]))
 @law("attention.grouping", attention_cases(needs="gqa", group=[2, 3, 4, 8], kv_heads=[1, 2, 3, 4]))
-@law("attention.scale", attention_cases(needs="scale", scale=SCALES, draws=20))
 @law(  # a scale that is not positive turns over a -inf that it meets
     "attention.scale",
     attention_cases(needs="scale causal", **FEW | {"bias": None}, scale=SCALES, causal=True, draws=0),
@@ -26,11 +26,6 @@ EVERYTHING = (
     "attention.bias",
     attention_cases(needs="bias float32_bias", float32_bias=True, **FEW, pairs=True),
 )
-@law(
-    "attention.softcap",
-    attention_cases(needs="softcap", softcap=[1.0, 5.0, 50.0], scores=["integers", "sharp"]),
-)
-@law("attention.sinks", attention_cases(needs="sinks", sinks=["normal", "dominant", "negligible"]))
 @law("attention.axes", attention_cases(needs="3_axes", axes=3, mask=[None, "random"]))
 @law("attention.axes", attention_cases(needs="2_axes", axes=2, mask=[None, "random"]))
 @law("attention.weights", attention_cases(needs="weights", **EVERYTHING | {"returns": "weights"}, draws=20))
@@ -38,6 +33,16 @@ EVERYTHING = (
 @law("attention.combinations", attention_cases(**EVERYTHING, pairs=True, draws=30))
 def test_results_agree_with_the_oracle(attend, case):
     attend.assert_right(case.inputs())
+
+
+def test_an_option_alone_agrees_with_the_oracle(attend, case):
+    attend.assert_right(case.inputs())
+
+
+for option in OPTIONS.values():
+    if option.alone:
+        cases = attention_cases(needs=option.name, **option.alone)
+        law(option.clause, cases)(test_an_option_alone_agrees_with_the_oracle)
 
 
 @law("attention.shape", attention_cases(mask=[None, "random"], width=[1, 3, 8, 16]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from attnspec.infer.signatures import REQUIRED
@@ -14,7 +15,8 @@ class Api:
     pins: Mapping[str, str]
     needs: int = 1  # marks in a signature that copies it
     anchor: str | None = None  # a mark without which the others prove nothing
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # parameters that do not mean what they say
+    # An option and a feature that have no one meaning together, and why.
+    unspecified: Mapping[tuple[str, str], str] = field(default_factory=dict)
 
 
 def required(names: str) -> dict[str, Any]:
@@ -23,6 +25,7 @@ def required(names: str) -> dict[str, Any]:
 
 MASKS = {"mask": "keep", "float_mask": "additive"}
 HEADS = {"grouping": "blocks", "dropout_heads": "independent"}
+CORNERS = "sdpa starts from the top left and flash from the bottom right, unless there is one query"
 APIS = {
     "torch": Api(
         required("query key value")
@@ -62,8 +65,11 @@ APIS = {
         required("module query key value attention_mask") | {"scaling": None, "dropout": 0.0},
         marks="module attention_mask scaling",
         needs=3,
-        pins={"layout": "BHLD", "output_layout": "BLHD", "float_mask": "additive", **HEADS},
-        fixed={"is_causal": False},  # only a hint, which the mask overrides
+        pins={"layout": "BHLD", "output_layout": "BLHD", "causal": "bottom_right", **MASKS, **HEADS},
+        unspecified={
+            ("causal", "mask"): "a mask replaces is_causal",
+            **dict.fromkeys(product(("causal", "window"), ("chunk", "more_queries")), CORNERS),
+        },
     ),
     # Not a function, but its names are borrowed often, with the opposite polarity.
     "torch.nn.MultiheadAttention": Api(

@@ -7,6 +7,7 @@ from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
 from attnspec.kinds.attention import values
 from attnspec.kinds.attention.inputs import Form, Inputs, Window
+from attnspec.kinds.attention.options import OPTIONS, TABLE, Option
 
 TILE_EDGES = [2**power + step for power in range(3, 14) for step in (-1, 0, 1)]
 LENGTHS = sorted(
@@ -18,10 +19,9 @@ WIDTHS = [1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 48, 59, 64, 72, 80, 96, 111, 128, 16
 BROADCASTS = ["BHLS", "B1LS", "11LS", "B11S", "1HLS", "1H1S", "BH1S", "111S", "B1L1", "LS", "HLS", "1S", "S"]
 PER_SAMPLE = {"BS": "LS", "BLS": "HLS"}  # what a subject may mean instead, when it refuses the broadcast
 MASK_AXES = [*BROADCASTS, *PER_SAMPLE]
-MASKS = ["random", "all", "left", "right", "one", "blocks"]
+MASKS = list(OPTIONS["mask"].among_others)
 MASK_ENCODINGS = ["bool", "number", "infinite", "lowest"]
 BIASES = ["integers", "normal", "slopes", "steep", "far_below"]
-SCALES = [1.0, 0.37, 0.0, -0.6, 2.5]
 WINDOWS = [(1, 0), (0, 0), (1, 1), (2, 5), (3, None), (None, 2), (16, 16), (31, 0), (64, 3), (100, 0)]
 OFFSETS = [0, 1, 3, 40, -1]
 SHAPE = ("dtype", "batch", "kv_heads", "group", "queries", "keys", "width", "value_width")
@@ -76,6 +76,7 @@ class AttentionCase(Case):
     mask_encoding: str = "bool"
     padding: str | None = None
     lengths: str | None = None  # "full", "some_empty", or what is ragged: "keys", "both"
+    long_keys: bool = False  # no sample has fewer keys than queries
     causal: bool = False
     offset: int | None = None
     window: Window | None = None
@@ -107,51 +108,19 @@ class AttentionCase(Case):
         return tuple(name for name in present if self.grad == "all" or name in self.grad.split())
 
     def features(self) -> Features:
-        masked, biased = self.mask is not None, self.bias is not None or self.additive_mask
-        inner = self.strides is not None and self.strides.endswith(("transposed", "sliced"))
-        sizes, encoding = ("queries", "keys"), ("mask_encoding", "mask")
-        table: list[tuple[object, str, tuple[str, ...]]] = [
-            (True, self.dtype, ("dtype",)),
-            (not self.causal, "non_causal", ("causal",)),
-            (self.causal, "causal", ("causal",)),
-            (self.batch > 1, "batches", ("batch",)),
-            (self.kv_heads > 1, "heads", ("kv_heads",)),
-            (self.group > 1, "gqa", ("group",)),
-            (self.group > 1 and self.kv_heads > 1, "kv_groups", ("kv_heads", "group")),
-            (self.rows != self.keys, "cross", sizes),
-            (self.rows < self.keys, "more_keys", sizes),
-            (self.rows > self.keys, "more_queries", sizes),
-            (self.channels != self.width, "value_width", ("value_width",)),
-            (self.wrt, "backward", ("grad",)),
-            (self.scale is not None, "scale", ("scale",)),
-            (self.scale is not None and self.scale <= 0, "nonpositive_scale", ("scale",)),
-            (self.softcap, "softcap", ("softcap",)),
-            (self.sinks, "sinks", ("sinks",)),
-            (self.window, "window", ("window",)),
-            (self.offset is not None, "offset", ("offset",)),
-            (self.offset is not None and self.offset < 0, "negative_offset", ("offset",)),
-            (self.lengths, "lengths", ("lengths",)),
-            (self.lengths == "both", "query_lengths", ("lengths",)),
-            (self.lengths == "some_empty", "empty_sequences", ("lengths",)),
-            (self.padding, "padding", ("padding",)),
-            (self.dropout, "dropout", ("dropout",)),
-            (not self.training, "eval", ("training",)),
-            ("weights" in self.returns, "weights", ("returns",)),
-            ("lse" in self.returns, "lse", ("returns",)),
-            (self.bias, "bias", ("bias",)),
-            (masked, "mask", ("mask",)),
-            (masked and self.mask_encoding == "bool", "bool_mask", encoding),
-            (masked and self.mask_encoding == "number", "number_mask", encoding),
-            (self.additive_mask, "additive_mask", encoding),
-            (masked and not self.additive_mask, f"mask_{self.mask_axes}", ("mask_axes", *encoding)),
-            (biased, f"bias_{self.bias_axes}", ("bias_axes", "bias", *encoding)),
-            (biased and self.float32_bias and self.dtype != "float32", "float32_bias", ("float32_bias",)),
-            ("bias" in self.wrt, "bias_backward", ("grad", "bias")),
-            (self.strides, "strides", ("strides",)),
-            (inner, "inner_strides", ("strides",)),
-            (self.axes < 4, f"{self.axes}_axes", ("axes",)),
-        ]
-        return {name: causes for active, name, causes in table if active}
+        found: Features = {self.dtype: ("dtype",)}
+        for row in TABLE:
+            if row.holds(self):
+                found[row.name] = row.fields
+                if isinstance(row, Option):
+                    found |= {part.name: part.fields for part in row.parts if part.holds(self)}
+        if self.mask and not self.additive_mask:
+            found[f"mask_{self.mask_axes}"] = ("mask_axes", "mask_encoding", "mask")
+        if self.bias or self.additive_mask:
+            found[f"bias_{self.bias_axes}"] = ("bias_axes", "bias", "mask_encoding", "mask")
+        if self.axes < 4:
+            found[f"{self.axes}_axes"] = ("axes",)
+        return found
 
     def work(self) -> int:
         each_head = self.rows * self.keys + (self.rows + self.keys) * (self.width + self.channels) // 4
@@ -181,23 +150,15 @@ class AttentionCase(Case):
             q=q,
             k=k,
             v=values.values(self),
-            scale=self.scale,
-            softcap=self.softcap,
-            bias=values.bias(self),
-            sinks=values.sinks(self),
-            mask=None if self.additive_mask else values.mask(self, self.mask, self.mask_axes),
-            padding=None if (real := values.mask(self, self.padding, "BS")) is None else real[:, 0, 0],
             query_lengths=query_lengths,
             key_lengths=key_lengths,
-            causal=self.causal,
-            offset=self.offset,
-            window=self.window,
-            dropout=self.dropout,
+            **{name: option.make(self) for name, option in OPTIONS.items() if option.make},
             form=Form(
                 axes=self.axes,
                 mask_encoding=self.mask_encoding,
                 mask_axes=self.mask_axes,
                 bias_axes=self.bias_axes,
+                bias_is_mask=self.additive_mask and self.bias is None,
                 strides=self.strides,
                 returns=tuple(self.returns.split()),
                 wrt=self.wrt,
@@ -226,19 +187,9 @@ SHAPES: dict[str, Any] = {
     "bias_axes": MASK_AXES,
 }
 # Groups of axes for a law to add: `attention_cases(**HIDING)`.
-HIDING: dict[str, Any] = {
-    "mask": [None, *MASKS],
-    "padding": [None, "left", "right"],
-    "lengths": [None, "keys", "both"],
-    "window": [None, (1, 0), (2, 5), (16, 16), (40, 0)],
-    "offset": [None, 3],
-}
-SCORING: dict[str, Any] = {
-    "scale": [None, 0.37, -0.6],
-    "softcap": [None, 2.0, 30.0],
-    "sinks": [None, "normal"],
-    "bias": [None, "normal", "slopes"],
-}
+MIXED = [option for option in OPTIONS.values() if option.among_others]
+HIDING: dict[str, Any] = {option.field: [None, *option.among_others] for option in MIXED if option.hides}
+SCORING: dict[str, Any] = {option.field: [None, *option.among_others] for option in MIXED if not option.hides}
 # With q = 0 and one-hot values, the output spells out which keys a query sees, whatever the scale.
 VISIBILITY: dict[str, Any] = {"scores": "zero", "values": ["one_hot", "markers"], "width": [4, 16, 64]}
 # These say how a mask is given. They are varied only when asked for; otherwise they serve to fit limits.

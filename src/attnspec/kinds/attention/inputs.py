@@ -16,6 +16,7 @@ class Form:
     mask_encoding: str = "bool"  # or "number", for 0 and 1
     mask_axes: str = "BHLS"
     bias_axes: str = "BHLS"
+    bias_is_mask: bool = False  # it only hides keys
     strides: str | None = None  # an input's name or "all", then one of `strides.LAYOUTS`
     returns: tuple[str, ...] = ()  # "weights", "lse"
     wrt: tuple[str, ...] = ()  # the inputs that require a gradient

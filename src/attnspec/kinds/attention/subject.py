@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from attnspec.core import precision
 from attnspec.core.autodiff import Returned, invoke
-from attnspec.core.cases import Case
 from attnspec.core.compare import assert_within
 from attnspec.core.errors import Misshapen, Rejected, assume
 from attnspec.core.options import FRAMEWORKS, PACES, Options
@@ -23,6 +22,7 @@ from attnspec.kinds.attention.arguments import lengths_of, parameter_of, spell, 
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.cases import CONTEXT, AttentionCase
 from attnspec.kinds.attention.inputs import Inputs
+from attnspec.kinds.attention.options import IMPLIES, OPTIONS, Option
 from attnspec.kinds.attention.oracle import Upstream
 from attnspec.kinds.attention.rows import CHOSEN_ROWS, assert_rows_within, telling_rows
 from attnspec.kinds.attention.signature import read_signature
@@ -44,6 +44,8 @@ CHOICES = {
     "window_reach": ("both", "left", "causal"),
     "grouping": ("blocks", "cycle"),
     "empty_rows": ("zeros", "mean", "nan", "other"),
+    "dropout": ("rate", "layer"),
+    "lse_gradient": ("flows", "stopped"),
     "dropout_heads": ("independent", "shared"),
     **precision.CONVENTIONS,
     "framework": FRAMEWORKS,
@@ -51,42 +53,31 @@ CHOICES = {
 }
 MOST_SCORES = 100_000  # that the oracle computes for one call
 Slot = tuple[int, str]  # where a result is among the returned tensors, and its layout
+UNNAMED = ("batches", "heads", "equal_lengths", "no_offset")  # features that no setting names
+IMPLIED = IMPLIES | {"lse_backward": ("lse", "backward")}
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What probing finds out about calling a subject, beyond its roles, conventions and limits."""
+
+    slots: dict[tuple[str, ...], dict[str, Slot]]
+    sizes_by_flag: dict[tuple[str, bool], tuple[int, ...]]
+    framework: str | None
 
 
 class Attend(Subject):
     kind: ClassVar[str] = "attention"
     choices = CHOICES
     declarable = ("width_multiple", "min_width", "max_width", "length_multiple", "max_length")
-    features = (
-        *("causal", "non_causal", "cross", "more_keys", "more_queries", "value_width", "gqa", "kv_groups"),
-        *("scale", "nonpositive_scale", "softcap", "sinks", "bias", "float32_bias", "mask", "bool_mask"),
-        *(
-            "additive_mask",
-            "padding",
-            "lengths",
-            "window",
-            "empty_sequences",
-            "offset",
-            "negative_offset",
-            "dropout",
-        ),
-        *("weights", "lse", "backward", "bias_backward", "lse_backward", "strides", "inner_strides"),
-        *("3_axes", "2_axes"),
-    )
-
-    implies: ClassVar = {
-        "gqa": ["kv_groups"],  # one key head that merely broadcasts is not enough
-        "kv_groups": ["gqa"],
-        "nonpositive_scale": ["scale"],
-        "negative_offset": ["offset"],
-        "empty_sequences": ["lengths"],
-        "inner_strides": ["strides"],
-        "bool_mask": ["mask"],
-        "additive_mask": ["mask"],
-        "float32_bias": ["bias"],
-        "bias_backward": ["bias", "backward"],
-        "lse_backward": ["lse", "backward"],
+    rare: ClassVar = {
+        ("grouping", "cycle"): "Query heads share key heads as 0,1,0,1, where most libraries have 0,0,1,1.",
+        ("dropout_heads", "shared"): "All heads drop the same weights.",
+        ("lse_gradient", "stopped"): "No gradient flows through the log-sum-exp, so merging chunks by it "
+        "gives wrong gradients.",
     }
+    features = (*(name for name in IMPLIED if name not in UNNAMED), "3_axes", "2_axes")
+    implies = IMPLIED
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__(options)
@@ -95,6 +86,8 @@ class Attend(Subject):
             self.notes.append(f"These looked uninitialised, and got values in the copy: {', '.join(unset)}.")
         self.signature = read_signature(function, self)
         self.slots: dict[tuple[str, ...], dict[str, Slot]] = {}  # for each set of extras asked for
+        # For a size, and for each side of the causal flag, the only values taken there.
+        self.sizes_by_flag: dict[tuple[str, bool], tuple[int, ...]] = {}
 
     def __call__(self, inputs: Inputs) -> "Result":
         return self.run(inputs, self.arguments(inputs))
@@ -157,11 +150,11 @@ class Attend(Subject):
         else:
             self.assert_right(case.inputs())
 
-    def form(self) -> object:
-        return self.slots, self.bridge.framework
+    def form(self) -> Habits:
+        return Habits(self.slots, self.sizes_by_flag, self.bridge.framework)
 
-    def take_form(self, form: Any) -> None:
-        self.slots, self.bridge.framework = form
+    def take_form(self, form: Habits) -> None:
+        self.slots, self.sizes_by_flag, self.bridge.framework = form.slots, form.sizes_by_flag, form.framework
 
     def exercise(self, case: AttentionCase) -> None:
         result = self(case.inputs())
@@ -172,6 +165,25 @@ class Attend(Subject):
 
     def adapt(self, case: C) -> C:
         assert isinstance(case, AttentionCase)
+        adapted = self.sized(case)
+        for option in OPTIONS.values():
+            if option.nearby and option.holds(adapted):
+                adapted = self.inside_domain(adapted, option)
+        return adapted  # type: ignore[return-value]
+
+    def inside_domain(self, case: AttentionCase, option: Option) -> AttentionCase:
+        """Keep the option on, and leave the part of it that the subject refuses."""
+
+        def is_outside(case: AttentionCase) -> bool:
+            return any(part.name in refused for refused in self.limits.conflicts(case) for part in option.parts)
+
+        if option.nearby is None or not is_outside(case):
+            return case
+        others = (self.sized(case.but(**changes)) for changes in option.nearby(case))
+        return next((other for other in others if not is_outside(other)), case)
+
+    def sized(self, case: AttentionCase) -> AttentionCase:
+        """The nearest case that its layout, its sizes and its way of spelling options allow."""
         changes: dict[str, Any] = {}
         layout = layouts.with_axes(self.conventions["layout"], case.axes)
         if "H" not in layout and "E" not in layout:
@@ -186,11 +198,14 @@ class Attend(Subject):
             changes["lengths"] = "both"
         if case.offset is not None and not case.causal:  # the offset belongs to the causal rule
             changes["offset"] = None
-        adapted: Case = super().adapt(case.but(**changes) if changes else case)
+        adapted = super().adapt(case.but(**changes) if changes else case)
+        for (name, causal), sizes in self.sizes_by_flag.items():
+            if causal == adapted.causal and (size := getattr(adapted, name)) not in (None, *sizes):
+                adapted = adapted.but(**{name: next((n for n in sizes if n > size), sizes[-1])})
         # It is a multiple of any tile, and past the ladders on which limits are learnt.
         if CONTEXT in (case.queries, case.keys) and "max_length" not in self.options.settings:
             adapted = adapted.but(**{n: CONTEXT for n in ("queries", "keys") if getattr(case, n) == CONTEXT})
-        return adapted  # type: ignore[return-value]
+        return adapted
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,11 @@ def mask(case: "AttentionCase", pattern: str | None, axes: str) -> Tensor | None
     return visible.expand(shape).contiguous()
 
 
+def padding(case: "AttentionCase") -> Tensor | None:
+    real = mask(case, case.padding, "BS")
+    return None if real is None else real[:, 0, 0]
+
+
 def bias(case: "AttentionCase") -> Tensor | None:
     if case.bias is None and not case.additive_mask:
         return None
@@ -233,9 +238,13 @@ def lengths(case: "AttentionCase") -> tuple[Tensor | None, Tensor | None]:
     key_lengths = ragged(case.keys)
     if case.lengths == "some_empty" and case.batch > 1:
         key_lengths[key_lengths.argmin()] = 0
-    if case.lengths != "both":
-        return None, key_lengths
-    return key_lengths if case.rows == case.keys else ragged(case.rows), key_lengths
+    query_lengths = None
+    if case.lengths == "both":
+        query_lengths = key_lengths if case.rows == case.keys else ragged(case.rows)
+    if case.long_keys:
+        least = torch.tensor(case.rows) if query_lengths is None else query_lengths
+        key_lengths = key_lengths.maximum(least).clamp(max=case.keys)
+    return query_lengths, key_lengths
 
 
 def upstream(case: "AttentionCase", like: Tensor, purpose: str) -> Tensor:

@@ -2,24 +2,11 @@
 
 from typing import Any
 
-OPTIONS = {
-    "mask": "a mask",
-    "bias": "a bias",
-    "padding": "padding",
-    "lengths": "per-sample lengths",
-    "window": "a window",
-    "offset": "an offset",
-    "scale": "an explicit scale",
-    "softcap": "a cap",
-    "sinks": "sinks",
-    "dropout": "dropout",
-    "causal": "the causal rule",
-    "training": "training off",
-    "float32_bias": "a float32 bias",
-    "grad": "gradients required",
-    "strides": "unusual strides",
-    "axes": "fewer axes",
-}
+from attnspec.kinds.attention import options
+
+# The size of a group is told as a number, and what is returned by its own name.
+OPTIONS = {row.field: row.words for row in options.OPTIONS.values() if row.field not in ("group", "returns")}
+OPTIONS["axes"] = "fewer axes"
 NOUNS = {
     "batch": "samples",
     "kv_heads": "key heads",
@@ -36,6 +23,8 @@ def describe(name: str, failing: list[Any], every: bool) -> str | None:
     listed = ", ".join(map(str, failing[:MOST_LISTED])) + (", …" if len(failing) > MOST_LISTED else "")
     if every:
         return OPTIONS.get(name)
+    if name == "long_keys":
+        return None
     if name == "scores":  # a scale or a bias makes scores extreme too, so no recipe is the only trigger
         return None
     if name == "values":

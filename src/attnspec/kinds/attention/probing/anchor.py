@@ -1,71 +1,68 @@
 """Finds the anchor: one plain call that the subject takes. Every later probe is a variation of it."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby, product
 from typing import Any
 
-from attnspec.core.errors import AuditError, Discard, Rejected, Violation
-from attnspec.core.trial import trial
+from attnspec.core.reasons import Reason, gap
+from attnspec.infer.attempt import attempt, refusal, takes_no_call
+from attnspec.infer.declarations import name_of
 from attnspec.infer.signatures import REQUIRED
 from attnspec.kinds.attention import layouts
 from attnspec.kinds.attention.cases import AttentionCase
+from attnspec.kinds.attention.options import OPTIONS
 from attnspec.kinds.attention.signature import WRAPPER
 from attnspec.kinds.attention.subject import Attend, Result
 
 # (queries, keys, width). Sizes differ where they can, so that a shape tells its axes apart.
 SIZES = [(5, 7, 8), (7, 7, 8), (5, 7, 64), (7, 7, 64), (32, 48, 16), (1, 7, 64), (128, 256, 64)]
 SIZES += [(256, 256, 64), (256, 256, 128), (64, 64, 32), (1, 256, 128)]
-BATCHES_AND_HEADS = [
-    (2, 3),
-    (1, 3),
-    (2, 1),
-    (1, 1),
-]  # an axis of one broadcasts by accident, so those go last
+# An axis of one broadcasts by accident, so those go last.
+BATCHES_AND_HEADS = [(2, 3), (1, 3), (2, 1), (1, 1)]
+PACKING = {"query_starts", "key_starts", "query_lengths"}  # alone, these need no lengths in the case
 DTYPES = ("float32", "float16", "bfloat16", "float64")
-# For an option that a subject cannot do without, the value that changes nothing, or the least.
-NEUTRAL: dict[str, dict[str, Any]] = {
-    "mask": {"mask": "all"},
-    "bias": {"bias": "zero"},
-    "padding": {"padding": "all"},
-    "key_lengths": {"lengths": "full"},
-    "sinks": {"sinks": "negligible"},
-    "window": {"window": (20_000, 20_000)},
-    "window_left": {"window": (20_000, 20_000)},
-    "softcap": {"softcap": 50.0},
-}
 
 
-def misfit(attend: Attend, case: AttentionCase, name: str = "output") -> float:
+def misfit(attend: Attend, case: AttentionCase, **oracle_only: Any) -> float:
     """Zero if the subject is right on `case` under the present conventions; else how far off it is."""
-    try:
-        with trial(case):
-            inputs = case.inputs()
-            actual, expected = attend(inputs)[name], getattr(attend.expect(inputs), name)
-    except (Rejected, Violation, Discard):
-        return math.inf
-    wrong = expected.ratios(actual) > 1
-    return float((actual - expected.value)[wrong].abs().nan_to_num(1e9, 1e9).sum())
+
+    def distance() -> float:
+        inputs = case.inputs()
+        actual, expected = attend(inputs).output, attend.expect(inputs.but(**oracle_only)).output
+        wrong = expected.ratios(actual) > 1
+        return float((actual - expected.value)[wrong].abs().nan_to_num(1e9, 1e9).sum())
+
+    return attempt(distance, case).otherwise(math.inf)
 
 
-def least_misfit(attend: Attend, case: AttentionCase, **conventions: str) -> float:
-    """The misfit under `conventions`, before it is known whether the subject is always causal."""
-    readings = [conventions]
-    if "causal" not in attend.signature.roles or case.causal:
-        corners = attend.conventions.candidates("causal")
-        always = {} if case.causal else {"causality": "always"}
-        readings += [conventions | always | {"causal": corner} for corner in corners]
+def causal_readings(attend: Attend, case: AttentionCase) -> Iterator[tuple[dict[str, str], bool]]:
+    """Before its conventions are known: each corner, and whether the causal rule is then in force."""
+    yield {}, case.causal
+    if "causal" not in attend.roles or case.causal:
+        for corner in attend.conventions.candidates("causal"):
+            yield {"causal": corner}, True
+
+
+def least_misfit(attend: Attend, case: AttentionCase, scale: float | None = None, **conventions: str) -> float:
+    """The misfit under `conventions` and its best causal reading. Only the oracle is told the `scale`."""
     misfits = []
-    for reading in readings:
-        with attend.conventions.supposing(**reading):
-            misfits.append(misfit(attend, case.but(causal=case.causal or "causality" in reading)))
+    for reading, causal in causal_readings(attend, case):
+        with attend.conventions.supposing(**conventions, **reading):
+            misfits.append(misfit(attend, case, causal=causal, scale=scale or case.scale))
     return min(misfits)
+
+
+def levelled(attend: Attend, anchor: AttentionCase) -> AttentionCase:
+    """With as many queries as keys, if it takes that."""
+    level = attend.sized(anchor.but(queries=None))
+    return level if refusal(attend, level) is None else anchor
 
 
 def find_anchor(attend: Attend) -> AttentionCase:
     """Prefer the layout with most axes; among equals, the one under which the answer is right."""
-    reasons: Counter[str] = Counter()
+    reasons: list[Reason] = []
     misshapen: list[tuple[AttentionCase, dict[str, Any], dict[str, str]]] = []
     families = [list(family) for _, family in groupby(candidate_layouts(attend), key=rank_of)]
     for (batch, heads), family in product(BATCHES_AND_HEADS, families):
@@ -73,25 +70,17 @@ def find_anchor(attend: Attend) -> AttentionCase:
             taken = []
             for layout in family:
                 attend.conventions["layout"] = layout
-                fitted = attend.adapt(case)
-                try:
-                    with trial(fitted):
-                        result = attend(fitted.inputs())
-                except (Rejected, Violation) as refusal:
-                    reasons[str(refusal)] += 1
+                fitted = attend.sized(case)
+                outcome = attempt(partial(attend, fitted.inputs()), fitted)
+                if outcome.value is None:
+                    reasons.append(outcome.refusal or gap(str(outcome.violation).removeprefix("it ")))
                     continue
-                taken += [(fitted, layout, slot) for slot in output_slots(attend, result)]
+                taken += [(fitted, layout, slot) for slot in output_slots(attend, outcome.value)]
                 misshapen.append((fitted, attend.limits.always, dict(attend.conventions)))
             if taken:
                 return settle(attend, *min(taken, key=lambda found: wrongness(attend, *found)))
     if not misshapen:
-        reason = next(iter(reasons), "no dtype is left to try")
-        name = getattr(attend.function, "__name__", "your_function")
-        raise AuditError(
-            f"It took none of the {reasons.total()} calls tried, in any layout, size or dtype. The first: "
-            f"{reason}\nIf it needs a GPU, add --device cuda. If its call is unusual:\n"
-            + WRAPPER.format(name=name)
-        )
+        raise takes_no_call(attend, reasons, WRAPPER.format(name=name_of(attend.function)))
     case, attend.limits.always, conventions = misshapen[0]  # the laws will say what is wrong with the shape
     attend.conventions.update(conventions)
     return settle(attend, case, conventions["layout"], (0, conventions["layout"]))
@@ -116,17 +105,20 @@ def candidate_layouts(attend: Attend) -> list[str]:
 
 def candidate_cases(attend: Attend, batch: int, heads: int) -> Iterator[AttentionCase]:
     signature = attend.signature
-    required = [role for role in NEUTRAL if role in signature.roles and signature.default(role) is REQUIRED]
-    neutral = {name: value for role in required for name, value in NEUTRAL[role].items()}
+    required = {role for role in attend.roles if signature.default(role) is REQUIRED}
+    needed = [option for option in OPTIONS.values() if required & option.roles.keys() - PACKING]
+    neutral = {name: value for option in needed for name, value in (option.neutral or {}).items()}
     forms: list[dict[str, Any]] = [{}]
     if {"mask", "bias"} & neutral.keys():
         spellings = product(("bool", "infinite"), ("BHLS", "LS", "BLS", "BS"))
         forms = [{"mask_encoding": how, "mask_axes": axes, "bias_axes": axes} for how, axes in spellings]
     variants: list[tuple[dict[str, Any], dict[str, Any]]] = [({}, {})]
     variants += [(neutral, form) for form in forms if neutral]
-    variants += [({"causal": True}, {})] if "causal" in signature.roles else []
     windows = attend.conventions.candidates("window") if "window" in required else [None]
-    for (queries, keys, width), dtype, (always, form), window in product(SIZES, DTYPES, variants, windows):
+    calls = list(product(SIZES, DTYPES, variants, windows))
+    if "causal" in attend.roles:  # last, since a subject that takes any other call is not always causal
+        calls += [(size, dtype, (always | {"causal": True}, form), w) for size, dtype, (always, form), w in calls]
+    for (queries, keys, width), dtype, (always, form), window in calls:
         attend.limits.always = always
         if window:
             attend.conventions["window"] = window
@@ -134,7 +126,7 @@ def candidate_cases(attend: Attend, batch: int, heads: int) -> Iterator[Attentio
         case = AttentionCase(
             batch=batch, kv_heads=heads, dtype=dtype, scores="zero", values="normal", **sizes, **form
         )
-        if not attend.limits.conflicts(attend.adapt(case)):
+        if not attend.limits.conflicts(attend.sized(case)):
             yield case
 
 
@@ -154,7 +146,8 @@ def output_slots(attend: Attend, result: Result) -> list[tuple[int, str]]:
 def wrongness(attend: Attend, case: AttentionCase, layout: str, slot: tuple[int, str]) -> bool:
     """Whether this reading is wrong even for a subject that is always causal or takes masks inverted."""
     settle(attend, case, layout, slot)
-    return all(least_misfit(attend, case, **other) for other in ({}, {"mask": "block"}, {"padding": "keep"}))
+    inverted = (least_misfit(attend, case, mask="block"), least_misfit(attend, case, padding="keep"))
+    return bool(least_misfit(attend, case)) and all(inverted)
 
 
 def settle(attend: Attend, case: AttentionCase, layout: str, slot: tuple[int, str]) -> AttentionCase:

@@ -5,40 +5,35 @@ from typing import Any
 
 import torch
 
-from attnspec.core.errors import Discard, Rejected, Violation
-from attnspec.core.reasons import by_fit
-from attnspec.core.trial import trial
-from attnspec.infer.attempt import fails, refusal
+from attnspec.core.reasons import by_api, by_fit
+from attnspec.infer.attempt import attempt, refusal
+from attnspec.kinds.attention import values
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.dropout import kept_weights
-from attnspec.kinds.attention.probing.anchor import least_misfit, misfit
-from attnspec.kinds.attention.probing.limits import Probes
+from attnspec.kinds.attention.probing.anchor import least_misfit, levelled, misfit
+from attnspec.kinds.attention.probing.domain import Probes
 from attnspec.kinds.attention.subject import Attend
 
 
 def detect_always_causal(attend: Attend, anchor: AttentionCase) -> AttentionCase:
     conventions = attend.conventions
     if "causal" not in attend.signature.roles and "causality" not in conventions.pinned_by:
-        level = attend.adapt(anchor.but(queries=None))
-        case = level if refusal(attend, level) is None else anchor
-        if misfit(attend, case) > 0 and (least_misfit(attend, case) == 0 or looks_back(attend, case)):
+        case = levelled(attend, anchor)
+        if misfit(attend, case) > 0 and (least_misfit(attend, case) == 0 or attempt(lambda: looks_back(attend, case), case).value):
             conventions["causality"] = "always"
     if conventions["causality"] == "always":
         attend.limits.always |= {"causal": True}
     if attend.limits.always.get("causal"):
-        attend.limits.refuse("non_causal", because=by_fit("it is always causal"))
+        switched_off = refusal(attend, anchor.but(causal=False)) if "causal" in attend.roles else None
+        attend.limits.refuse("non_causal", because=switched_off or by_fit("it is always causal"))
     return attend.adapt(anchor)
 
 
 def looks_back(attend: Attend, case: AttentionCase) -> bool:
     """Whether the last query reads the later keys and the first does not, wherever the edge lies."""
-    try:
-        with trial(case):
-            inputs = case.inputs()
-            later = torch.arange(case.keys)[:, None] >= case.keys // 2
-            changed = attend(inputs).output != attend(inputs.but(v=inputs.v + later)).output
-    except (Rejected, Violation):
-        return False
+    inputs = case.inputs()
+    later = torch.arange(case.keys)[:, None] >= case.keys // 2
+    changed = attend(inputs).output != attend(inputs.but(v=inputs.v + later)).output
     return bool(changed[:, :, -1].all() and not changed[:, :, 0].any())
 
 
@@ -49,12 +44,9 @@ def detect(attend: Attend, anchor: AttentionCase, probes: Probes) -> None:
         """A case with these features, if the subject takes them together."""
         if not all(feature in probes for feature in features):
             return None
-        fields = {"queries": None} | {k: v for feature in features for k, v in probes[feature].items()}
-        for queries in (fields["queries"], anchor.queries):
-            case = attend.adapt(anchor.but(**fields | changes | {"queries": queries}))
-            if not attend.limits.conflicts(case) and refusal(attend, case) is None:
-                return case
-        return None
+        fields = {name: value for feature in features for name, value in probes[feature].items()}
+        case = attend.adapt(anchor.but(**fields | changes))
+        return case if case.features().keys() >= set(features) and refusal(attend, case) is None else None
 
     def detect_on(name: str, case: AttentionCase | None) -> None:
         if case is not None:
@@ -67,7 +59,7 @@ def detect(attend: Attend, anchor: AttentionCase, probes: Probes) -> None:
         and not misfit(attend, scored.but(group=1))
     ):
         conventions["grouping"] = conventions.candidates("grouping")[0]  # its keys and values disagree
-    detect_on("causal", probe("causal", "more_keys") or probe("causal", "more_queries"))
+    detect_on("causal", probe("causal", "more_keys", offset=None) or probe("causal", "more_queries"))
     if (windowed := probe("window")) and conventions["window"] == "size":
         detect_window_size(attend, windowed)
     if "causal" not in conventions:
@@ -81,9 +73,11 @@ def detect(attend: Attend, anchor: AttentionCase, probes: Probes) -> None:
             detect_precision(attend, name, [probe(dtype, other, scores="normal") for other in probes])
     empty = [probe(name, mask="empty_rows") for name in ("bool_mask", "number_mask", "additive_mask")]
     if case := next(filter(None, empty), None):
-        describe_empty_rows(attend, case)
-    if (case := probe("dropout", keys=64, width=64)) and case.heads > 1:
-        detect_shared_dropout(attend, case)
+        attempt(lambda: describe_empty_rows(attend, case), case)
+    if (dropping := probe("dropout", keys=64, width=64)) and dropping.heads > 1:
+        attempt(lambda: detect_shared_dropout(attend, dropping), dropping)
+    if (flowing := probe("lse", "backward", scores="normal")) and attend.limits.allow("lse_backward"):
+        attempt(lambda: detect_lse_gradient(attend, flowing), flowing)
 
 
 def detect_window_size(attend: Attend, case: AttentionCase) -> None:
@@ -109,7 +103,7 @@ def detect_lengths_cover(attend: Attend, case: AttentionCase | None) -> None:
         return
     attend.conventions.detect("lengths_cover", lambda: misfit(attend, attend.adapt(case)) and 1.0)
     if attend.conventions["lengths_cover"] == "both":
-        del attend.limits.refused[frozenset(["query_lengths"])]
+        attend.limits.refused.pop(frozenset(["query_lengths"]), None)
         attend.limits.refuse("lengths", "cross", because=by_fit("one length serves queries and keys"))
 
 
@@ -121,8 +115,8 @@ def detect_precision(attend: Attend, name: str, cases: list[AttentionCase | None
     fine, coarse = conventions.choices[name]
 
     def right(case: AttentionCase, reading: str) -> bool:
-        with conventions.supposing(**{name: reading}), trial(case):
-            return fails(attend.assert_agrees, case) is False
+        with conventions.supposing(**{name: reading}):
+            return attempt(lambda: attend.assert_agrees(case), case).failed is False
 
     plain = [case for case in cases if case and not case.dropout and case.dtype == fine]
     plain += [attend.adapt(case.but(width=width)) for case in plain[:1] for width in (24, 128)]
@@ -132,14 +126,10 @@ def detect_precision(attend: Attend, name: str, cases: list[AttentionCase | None
 
 
 def describe_empty_rows(attend: Attend, case: AttentionCase) -> None:
-    try:
-        with trial(case):
-            inputs = case.inputs()
-            output = attend(inputs).output
-            empty = ~attend.expect(inputs).exact.has_keys
-            uniform = attend.expect(inputs.but(mask=None, bias=None, causal=False)).output.only(empty)
-    except (Rejected, Violation):
-        return
+    inputs = case.inputs()
+    output = attend(inputs).output
+    empty = ~attend.expect(inputs).exact.has_keys
+    uniform = attend.expect(inputs.but(mask=None, bias=None, causal=False)).output.only(empty)
     rows = torch.where(empty, output, 0)
     described = {"zeros": not rows.any(), "mean": uniform.admits(output), "nan": rows.isnan().any()}
     attend.conventions["empty_rows"] = next((name for name, fits in described.items() if fits), "other")
@@ -147,10 +137,20 @@ def describe_empty_rows(attend: Attend, case: AttentionCase) -> None:
 
 def detect_shared_dropout(attend: Attend, case: AttentionCase) -> None:
     if "dropout_heads" not in attend.conventions.pinned_by:
-        try:
-            with trial(case):
-                kept, _ = kept_weights(attend, case)
-        except (Rejected, Violation, Discard):
-            return
+        kept, _ = kept_weights(attend, case)
         shared = kept.equal(kept[:, :1].expand_as(kept)) and not kept.all()
         attend.conventions["dropout_heads"] = "shared" if shared else "independent"
+
+
+def detect_lse_gradient(attend: Attend, case: AttentionCase) -> None:
+    """Only no gradient at all is a choice. A wrong one is a fault."""
+    conventions = attend.conventions
+    if "lse_gradient" not in conventions.pinned_by:
+        result = attend(case.inputs())
+        gradients = result.gradients({"lse": values.upstream(case, result["lse"], "lse")})
+        conventions["lse_gradient"] = "flows" if any(x.any() for x in gradients.values()) else "stopped"
+        # flash-attn 2 and 3 stop it and 4 does not, so that signature allows either.
+        if conventions["lse_gradient"] == "stopped" and attend.signature.apis == ["flash-attn"]:
+            conventions.pin("lse_gradient", "stopped", by_api("the signature of flash-attn"))
+    if conventions["lse_gradient"] == "stopped":
+        attend.limits.refuse("lse_backward", because=by_fit("no gradient flows through its log-sum-exp"))
