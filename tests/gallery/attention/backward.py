@@ -1,6 +1,6 @@
 """Faults that leave the forward pass right."""
 
-from gallery.attention import BACKWARD, fault
+from gallery.attention import BACKWARD, HAZARD, fault
 from gallery.attention.correct import eager, flash, recomputing, sdpa
 
 
@@ -65,7 +65,7 @@ class backward_without_row_term:
         return -lse_upstream
 
 
-@fault(BACKWARD, recomputing)
+@fault(HAZARD, recomputing)
 class no_gradient_through_lse:
     """The log-sum-exp is differentiable, but its gradient is thrown away."""
 

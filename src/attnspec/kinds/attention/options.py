@@ -137,7 +137,9 @@ TABLE: list[Feature] = [
         clause="attention.grouping",
         roles=named("gqa", "kv_heads"),
         parts=[
-            Feature("kv_groups", lambda c: c.kv_heads > 1, ("kv_heads", "group"), [{"kv_heads": 2, "group": 2}])
+            Feature(
+                "kv_groups", lambda c: c.kv_heads > 1, ("kv_heads", "group"), [{"kv_heads": 2, "group": 2}]
+            )
         ],
     ),
     Feature("equal_lengths", lambda c: c.rows == c.keys, SIZES),
@@ -238,10 +240,16 @@ TABLE: list[Feature] = [
                 [lambda c: {**full_cache(c), "offset": 1}],
             ),
             Feature(
-                "overhang", lambda c: past_the_keys(c) > 0, ("offset", *SIZES), [{"offset": 1, "causal": True}]
+                "overhang",
+                lambda c: past_the_keys(c) > 0,
+                ("offset", *SIZES),
+                [{"offset": 1, "causal": True}],
             ),
             Feature(
-                "negative_offset", lambda c: (c.offset or 0) < 0, ("offset",), [{"offset": -1, "causal": True}]
+                "negative_offset",
+                lambda c: (c.offset or 0) < 0,
+                ("offset",),
+                [{"offset": -1, "causal": True}],
             ),
         ],
         nearby=lambda c: [{"offset": c.keys - c.rows}],

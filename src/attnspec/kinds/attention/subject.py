@@ -175,7 +175,9 @@ class Attend(Subject):
         """Keep the option on, and leave the part of it that the subject refuses."""
 
         def is_outside(case: AttentionCase) -> bool:
-            return any(part.name in refused for refused in self.limits.conflicts(case) for part in option.parts)
+            return any(
+                part.name in refused for refused in self.limits.conflicts(case) for part in option.parts
+            )
 
         if option.nearby is None or not is_outside(case):
             return case

@@ -45,7 +45,9 @@ def causal_readings(attend: Attend, case: AttentionCase) -> Iterator[tuple[dict[
             yield {"causal": corner}, True
 
 
-def least_misfit(attend: Attend, case: AttentionCase, scale: float | None = None, **conventions: str) -> float:
+def least_misfit(
+    attend: Attend, case: AttentionCase, scale: float | None = None, **conventions: str
+) -> float:
     """The misfit under `conventions` and its best causal reading. Only the oracle is told the `scale`."""
     misfits = []
     for reading, causal in causal_readings(attend, case):
@@ -117,7 +119,9 @@ def candidate_cases(attend: Attend, batch: int, heads: int) -> Iterator[Attentio
     windows = attend.conventions.candidates("window") if "window" in required else [None]
     calls = list(product(SIZES, DTYPES, variants, windows))
     if "causal" in attend.roles:  # last, since a subject that takes any other call is not always causal
-        calls += [(size, dtype, (always | {"causal": True}, form), w) for size, dtype, (always, form), w in calls]
+        calls += [
+            (size, dtype, (always | {"causal": True}, form), w) for size, dtype, (always, form), w in calls
+        ]
     for (queries, keys, width), dtype, (always, form), window in calls:
         attend.limits.always = always
         if window:

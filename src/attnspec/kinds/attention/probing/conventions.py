@@ -19,7 +19,9 @@ def detect_always_causal(attend: Attend, anchor: AttentionCase) -> AttentionCase
     conventions = attend.conventions
     if "causal" not in attend.signature.roles and "causality" not in conventions.pinned_by:
         case = levelled(attend, anchor)
-        if misfit(attend, case) > 0 and (least_misfit(attend, case) == 0 or attempt(lambda: looks_back(attend, case), case).value):
+        if misfit(attend, case) > 0 and (
+            least_misfit(attend, case) == 0 or attempt(lambda: looks_back(attend, case), case).value
+        ):
             conventions["causality"] = "always"
     if conventions["causality"] == "always":
         attend.limits.always |= {"causal": True}

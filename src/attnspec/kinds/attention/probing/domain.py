@@ -8,7 +8,6 @@ from attnspec.core.reasons import Reason, Source, by_fit, gap
 from attnspec.infer.attempt import nearest, refusal
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.options import (
-    IMPLIES,
     OPTIONS,
     PARTS,
     TABLE,
@@ -37,7 +36,14 @@ def ways_to_ask() -> dict[str, Sequence[Probe]]:
 EDGES = ("zero_window", "nonpositive_scale", "negative_offset", "empty_sequences", "bias_backward")
 WAYS = ways_to_ask()
 # In a pair, these are tried only once their option's usual way is refused. A mask is tried in each encoding.
-UNPAIRED = {"mask", "chunk", "spare_keys", "overhang", "short_keys", *(p.name for p in OPTIONS["window"].parts)}
+UNPAIRED = {
+    "mask",
+    "chunk",
+    "spare_keys",
+    "overhang",
+    "short_keys",
+    *(p.name for p in OPTIONS["window"].parts),
+}
 # Conventions that change how an option is passed, so that only a refusal tells them apart.
 SPELLINGS = ("window", "dropout")
 
@@ -97,7 +103,9 @@ def first_taken(
     return None, refused
 
 
-def search(attend: Attend, base: AttentionCase, name: str) -> tuple[Changes | None, str | None, Reason | None]:
+def search(
+    attend: Attend, base: AttentionCase, name: str
+) -> tuple[Changes | None, str | None, Reason | None]:
     """How it takes a feature, which feature of the base must go for that, and why."""
     ways = resolved(WAYS[name], base)
     changes, refused = first_taken(attend, base, {name}, ways)
@@ -145,8 +153,6 @@ def learn_pair(attend: Attend, base: AttentionCase, probes: Probes, first: str, 
         for one, other in product(*each):
             yield from ({**one, **other}, {**other, **one})
 
-    if not attend.limits.allow(first, second, *IMPLIES.get(first, ()), *IMPLIES.get(second, ())):
-        return
     changes, refused = first_taken(attend, base, {first, second}, ways())
     if changes is None:
         if reason := nearest(refused.values()):

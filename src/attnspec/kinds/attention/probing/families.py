@@ -41,7 +41,9 @@ def turn_away_other_functions(attend: Attend, anchor: AttentionCase) -> None:
             f"By its name, {name} is {other} attention, and it does not compute softmax attention, which is "
             "all that is specified. To hold it to that all the same, pass --as attention."
         )
-    has_the_names = attend.signature.readable and attend.roles.because[attend.roles["q"]].source is not Source.FIT
+    has_the_names = (
+        attend.signature.readable and attend.roles.because[attend.roles["q"]].source is not Source.FIT
+    )
     says_so = has_the_names or any(named_as(function, word) for word in names("attention_word"))
     if not says_so and least_misfit(attend, anchor) == math.inf:
         raise AuditError(

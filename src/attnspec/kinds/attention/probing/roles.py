@@ -61,7 +61,9 @@ def guess_roles(attend: Attend, anchor: AttentionCase) -> None:
     if plain.keys < KEYS and refusal(attend, longer := attend.sized(plain.but(keys=KEYS))) is None:
         plain = longer
     for name in unknown:
-        auditions = {r: one for r, one in auditions_for(name, signature.defaults[name]).items() if r not in roles}
+        auditions = {
+            r: one for r, one in auditions_for(name, signature.defaults[name]).items() if r not in roles
+        }
         misses = {role: miss_as(attend, name, role, audition, plain) for role, audition in auditions.items()}
         best, *others = sorted(misses, key=misses.__getitem__) or [""]
         if not best or misses[best] > auditions[best].near:

@@ -2,7 +2,7 @@
 
 import inspect
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnspec.core.errors import AuditError
 from attnspec.core.reasons import Reason, by_declaration
@@ -34,14 +34,16 @@ def keep_to_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
         return anchor
     if declared and is_right_at(declared[0]):
         return kept_to(*declared)
-    arguments = parameters_of(type(attend.function).__init__)
+    arguments = parameters_of(type(attend.function))
     for scale in scales:
         is_an_argument, size = scale.path in arguments, float(scale.value)
         width = round(max(size, 1 / size) ** 2)
         if (is_an_argument or not declared) and width <= WIDEST and is_right_at(width):
             attend.caveats.append(f"its scale is right only for a head width of {width}")
             return kept_to(width, scale.reason)
-        if is_an_argument and not min(least_misfit(attend, anchor.but(scores="normal"), x) for x in (size, 1 / size)):
+        if is_an_argument and not min(
+            least_misfit(attend, anchor.but(scores="normal"), x) for x in (size, 1 / size)
+        ):
             raise AuditError(
                 f"Its scale follows from {scale.reason}, and is 1/√D for no head width D. "
                 "Build it with the scale of the width that you use."
@@ -52,7 +54,9 @@ def keep_to_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
 
 def declared_width(thing: object) -> tuple[int, Reason] | None:
     def first(*concepts: str) -> Declaration | None:
-        return next((found for found in declarations(thing, names(*concepts), (int,)) if found.value > 0), None)
+        return next(
+            (found for found in declarations(thing, names(*concepts), (int,)) if found.value > 0), None
+        )
 
     if width := first("head_width"):
         return width.value, width.reason
@@ -64,7 +68,7 @@ def declared_width(thing: object) -> tuple[int, Reason] | None:
 
 def held_scales(thing: object) -> list[Declaration]:
     """Each is a factor or a divisor."""
-    buffers = getattr(thing, "named_buffers", tuple)()
+    buffers = thing.named_buffers() if isinstance(thing, nn.Module) else ()
     found = [*declarations(thing, SCALE_NAMES, (*NUMBERS, Tensor))]
     found += [Declaration(name, buffer) for name, buffer in buffers if name in SCALE_NAMES]
     return [x for x in found if (not isinstance(x.value, Tensor) or x.value.numel() == 1) and x.value > 0]

@@ -112,7 +112,9 @@ def split_by_flag(attend: Attend, name: str, without: Outcomes, with_flag: Outco
             either |= dict.fromkeys(lost)
             attend.sizes_by_flag[name, causal] = tuple(size for size, reason in own.items() if not reason)
             side, (size, reason) = "with" if causal else "without", next(iter(lost.items()))
-            attend.notes.append(f"It takes fewer sizes {side} the causal rule. At {name} {size}, it {reason}.")
+            attend.notes.append(
+                f"It takes fewer sizes {side} the causal rule. At {name} {size}, it {reason}."
+            )
     return either
 
 
@@ -123,9 +125,7 @@ def learn_fewer_axes(attend: Attend, anchor: AttentionCase, probes: Probes) -> N
     for axes in (3, 2):
         feature = f"{axes}_axes"
         if layout not in ("BHLD", "BLD") or len(layout) <= axes:
-            attend.limits.refuse(
-                feature, because=absent(f"not part of {layout}")
-            )
+            attend.limits.refuse(feature, because=absent(f"not part of {layout}"))
             continue
         for name in ("more_keys", "more_queries", "causal", "bool_mask", "additive_mask", "backward"):
             full = attend.adapt(anchor.but(**probes.get(name, {}), scores="normal"))
@@ -134,9 +134,7 @@ def learn_fewer_axes(attend: Attend, anchor: AttentionCase, probes: Probes) -> N
                 continue
             off_by = misfit(attend, case)
             reason = refusal(attend, case)
-            if not reason and (
-                off_by == math.inf or (off_by and not promised and not misfit(attend, full))
-            ):
+            if not reason and (off_by == math.inf or (off_by and not promised and not misfit(attend, full))):
                 reason = absent("it computes something else")
             if reason:
                 attend.limits.refuse(feature, *([] if name.startswith("more") else [name]), because=reason)
