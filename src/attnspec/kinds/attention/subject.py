@@ -184,6 +184,14 @@ class Attend(Subject):
         others = (self.sized(case.but(**changes)) for changes in option.nearby(case))
         return next((other for other in others if not is_outside(other)), case)
 
+    def moves_for_flag(self, case: AttentionCase) -> dict[str, int]:
+        """The nearest sizes that it takes on this side of the causal flag, where they are others."""
+        return {
+            name: next((larger for larger in sizes if larger > size), sizes[-1])
+            for (name, causal), sizes in self.sizes_by_flag.items()
+            if causal == case.causal and (size := getattr(case, name)) not in (None, *sizes)
+        }
+
     def sized(self, case: AttentionCase) -> AttentionCase:
         """The nearest case that its layout, its sizes and its way of spelling options allow."""
         changes: dict[str, Any] = {}
@@ -201,9 +209,11 @@ class Attend(Subject):
         if case.offset is not None and not case.causal:  # the offset belongs to the causal rule
             changes["offset"] = None
         adapted = super().adapt(case.but(**changes) if changes else case)
-        for (name, causal), sizes in self.sizes_by_flag.items():
-            if causal == adapted.causal and (size := getattr(adapted, name)) not in (None, *sizes):
-                adapted = adapted.but(**{name: next((n for n in sizes if n > size), sizes[-1])})
+        if moves := self.moves_for_flag(adapted):
+            flipped = adapted.but(causal=not adapted.causal, offset=None)
+            # The flag and the sizes take turns to give way, so that both are tested.
+            flips = case.seed % 2 == 0 and not self.moves_for_flag(flipped)
+            adapted = flipped if flips else adapted.but(**moves)
         # It is a multiple of any tile, and past the ladders on which limits are learnt.
         if CONTEXT in (case.queries, case.keys) and "max_length" not in self.options.settings:
             adapted = adapted.but(**{n: CONTEXT for n in ("queries", "keys") if getattr(case, n) == CONTEXT})

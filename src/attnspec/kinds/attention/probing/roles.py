@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
 
-from attnspec.core.reasons import by_fit
+from attnspec.core.reasons import Source, by_fit
 from attnspec.infer.attempt import attempt, refusal
 from attnspec.infer.vocabulary import names, words_of
 from attnspec.kinds.attention.cases import AttentionCase
@@ -61,6 +61,8 @@ def guess_roles(attend: Attend, anchor: AttentionCase) -> None:
     if plain.keys < KEYS and refusal(attend, longer := attend.sized(plain.but(keys=KEYS))) is None:
         plain = longer
     for name in unknown:
+        if isinstance(signature.defaults[name], bool):
+            flip(attend, name, plain)
         auditions = {
             r: one for r, one in auditions_for(name, signature.defaults[name]).items() if r not in roles
         }
@@ -75,6 +77,14 @@ def guess_roles(attend: Attend, anchor: AttentionCase) -> None:
                 f"The parameter {name} {how} {best}, and was held to that. "
                 f"--set role.{name}=default leaves it alone."
             )
+
+
+def flip(attend: Attend, name: str, case: AttentionCase) -> None:
+    """Whatever a switch means, neither of its values may meet an undefined name."""
+    inputs, value = case.inputs(), not attend.signature.defaults[name]
+    reason = attempt(lambda: attend.run(inputs, attend.arguments(inputs) | {name: value}), case).refusal
+    if reason and reason.source is Source.FAULT:
+        attend.limits.refuse(f"{name}={value}", because=replace(reason, case=None))  # which does not pass it
 
 
 def auditions_for(name: str, default: Any) -> dict[str, Audition]:
