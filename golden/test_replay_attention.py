@@ -11,7 +11,8 @@ PLAIN |= {"scores": "integers", "values": "integers", "causal": False, "mask_enc
 
 @law("attention.traces", attention_cases(trace=list(TRACES), **PLAIN, pairs=True, draws=0))
 def test_the_subject_gives_the_trace(attend, case):
-    case = with_shape_of_trace(case).but(mask_axes="LS", bias_axes="LS")
+    # Fitting turns the causal rule on for a subject that is always causal, but only the trace may.
+    case = with_shape_of_trace(case.but(causal=False)).but(mask_axes="LS", bias_axes="LS")
     assume(attend.takes(case) and (case.rows == case.keys or case.offset is not None or not case.causal))
     inputs, upstream = inputs_of_trace(case)
     result, expected = attend(inputs), attend.expect(inputs)

@@ -318,6 +318,10 @@ def causal_self_attention_only(q, k, v, causal=False):
     return plain(q, k, v, mask=torch.ones(q.size(2), q.size(2), dtype=torch.bool).tril() if causal else None)
 
 
+def always_causal_with_a_mask(q, k, v, mask=None):
+    return plain(q, k, v, mask=boolean(mask), causal=True)
+
+
 def non_causal_attention(q, k, v):
     return plain(q, k, v)
 
@@ -340,7 +344,7 @@ def dropout_as_a_layer(q, k, v, dropout=None):
 scaled_by_head_width, scaled_by_model_width = Scaled(16), Scaled(64)
 for name in (
     *("near_misses", "causal_self_attention_only", "non_causal_attention", "causal_lm_attention"),
-    *("linear_memory_attention", "dropout_as_a_layer", "scaled_by_head_width"),
+    *("linear_memory_attention", "dropout_as_a_layer", "scaled_by_head_width", "always_causal_with_a_mask"),
 ):
     register("attention", globals()[name], module=__name__, name=name)
 register(

@@ -9,7 +9,7 @@ from attnspec.kinds.attention.probing.anchor import find_anchor, levelled
 from attnspec.kinds.attention.probing.extras import locate_extras
 from attnspec.kinds.attention.probing.masks import detect_masks
 from attnspec.kinds.attention.probing.offers import record_offers
-from attnspec.kinds.attention.probing.roles import guess_roles
+from attnspec.kinds.attention.probing.roles import guess_roles, has_unknown_flag
 from attnspec.kinds.attention.probing.scale import keep_to_own_width
 from attnspec.kinds.attention.signature import has_three_tensors
 from attnspec.kinds.attention.subject import Attend
@@ -34,7 +34,7 @@ def probed(function: Any, options: Options) -> Attend:
     families.turn_away_other_functions(attend, anchor)
     guess_roles(attend, anchor)
     declared.pin_parameters(attend)  # those that have just got a role
-    declared.pin_causality(attend)
+    declared.pin_causality(attend, has_unknown_flag=has_unknown_flag(attend, anchor))
     sizes.learn(attend, anchor)
     anchor = detect_masks(attend, anchor)
     anchor = conventions.detect_always_causal(attend, anchor)

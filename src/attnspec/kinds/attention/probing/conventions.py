@@ -61,7 +61,10 @@ def detect(attend: Attend, anchor: AttentionCase, probes: Probes) -> None:
         and not misfit(attend, scored.but(group=1))
     ):
         conventions["grouping"] = conventions.candidates("grouping")[0]  # its keys and values disagree
-    corners = (probe("causal", "more_keys", offset=None), probe("causal", "more_keys", offset=None, queries=1))
+    corners = (
+        probe("causal", "more_keys", offset=None),
+        probe("causal", "more_keys", offset=None, queries=1),
+    )
     detect_on("causal", corners[0] or probe("causal", "more_queries", offset=None) or corners[1])
     if (windowed := probe("window")) and conventions["window"] == "size":
         detect_window_size(attend, windowed)

@@ -42,7 +42,7 @@ def pin_apis(attend: Attend) -> None:
             attend.limits.refuse("lengths", rule, because=because)
 
 
-def pin_causality(attend: Attend) -> None:
+def pin_causality(attend: Attend, *, has_unknown_flag: bool) -> None:
     """With a flag, the caller decides. With a mask, the name may only say what that mask is for."""
     if "causal" in attend.roles:
         return
@@ -50,5 +50,5 @@ def pin_causality(attend: Attend) -> None:
         attend.conventions.pin("causality", "always" if flag.value else "optional", flag.reason)
     signature = attend.signature
     may_take_a_mask = {"mask", "bias"} & attend.roles.keys() or signature.open_ended or not signature.readable
-    if not may_take_a_mask and (name := named_as(attend.function, "causal")):
+    if not (may_take_a_mask or has_unknown_flag) and (name := named_as(attend.function, "causal")):
         attend.conventions.pin("causality", "always", name)

@@ -61,8 +61,6 @@ def guess_roles(attend: Attend, anchor: AttentionCase) -> None:
     if plain.keys < KEYS and refusal(attend, longer := attend.sized(plain.but(keys=KEYS))) is None:
         plain = longer
     for name in unknown:
-        if isinstance(signature.defaults[name], bool):
-            flip(attend, name, plain)
         auditions = {
             r: one for r, one in auditions_for(name, signature.defaults[name]).items() if r not in roles
         }
@@ -79,12 +77,23 @@ def guess_roles(attend: Attend, anchor: AttentionCase) -> None:
             )
 
 
-def flip(attend: Attend, name: str, case: AttentionCase) -> None:
-    """Whatever a switch means, neither of its values may meet an undefined name."""
-    inputs, value = case.inputs(), not attend.signature.defaults[name]
-    reason = attempt(lambda: attend.run(inputs, attend.arguments(inputs) | {name: value}), case).refusal
-    if reason and reason.source is Source.FAULT:
-        attend.limits.refuse(f"{name}={value}", because=replace(reason, case=None))  # which does not pass it
+def has_unknown_flag(attend: Attend, anchor: AttentionCase) -> bool:
+    """Whether a switch with no role changes what queries see. Neither value may meet an undefined name."""
+    inputs, defaults, found = anchor.inputs(), attend.signature.defaults, False
+
+    def has_an_effect(name: str) -> bool:
+        flipped = attend.run(inputs, attend.arguments(inputs) | {name: not defaults[name]}).output
+        return not attend.expect(inputs).output.around(attend(inputs).output).admits(flipped)
+
+    for name in attend.signature.unbound:
+        if isinstance(defaults[name], bool) and not attend.roles.is_the_users(name):
+            outcome = attempt(partial(has_an_effect, name), anchor)
+            if (reason := outcome.refusal) and reason.source is Source.FAULT:
+                # The case alone does not flip the switch, so it would not show the fault.
+                attend.limits.refuse(f"{name}={not defaults[name]}", because=replace(reason, case=None))
+                found = True
+            found |= outcome.otherwise(False)
+    return found
 
 
 def auditions_for(name: str, default: Any) -> dict[str, Audition]:

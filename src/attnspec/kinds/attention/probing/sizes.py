@@ -96,7 +96,9 @@ def outcomes_of(attend: Attend, anchor: AttentionCase, name: str, ladder: list[i
 
     awkward = (3,) if attend.pace == "compiled" else [min(size, ladder[-1]) for size in AWKWARD[name]]
     is_picky = any(map(refusal_of, awkward))
-    return {size: refusal_of(size) if is_picky else None for size in ladder}
+    # A size that another limit moves is not tried, so nothing is learnt about it.
+    tried = [size for size in ladder if getattr(attend.sized(anchor.but(**{name: size})), name) == size]
+    return {size: refusal_of(size) if is_picky else None for size in tried}
 
 
 def split_by_flag(attend: Attend, name: str, without: Outcomes, with_flag: Outcomes) -> Outcomes:
