@@ -19,10 +19,10 @@ def detect_always_causal(attend: Attend, anchor: AttentionCase) -> AttentionCase
     conventions = attend.conventions
     if "causal" not in attend.signature.roles and "causality" not in conventions.pinned_by:
         case = levelled(attend, anchor)
-        if misfit(attend, case) > 0 and (
+        is_causal = misfit(attend, case) > 0 and (
             least_misfit(attend, case) == 0 or attempt(lambda: looks_back(attend, case), case).value
-        ):
-            conventions["causality"] = "always"
+        )
+        conventions["causality"] = "always" if is_causal else "optional"
     if conventions["causality"] == "always":
         attend.limits.always |= {"causal": True}
     if attend.limits.always.get("causal"):

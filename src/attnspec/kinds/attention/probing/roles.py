@@ -126,7 +126,10 @@ def miss_as(attend: Attend, name: str, role: str, audition: Audition, plain: Att
 
 def readings(attend: Attend, conventions: tuple[str, ...]) -> Iterator[dict[str, str]]:
     for values in product(*map(attend.conventions.candidates, conventions)):
-        yield dict(zip(conventions, values, strict=True))
+        reading = dict(zip(conventions, values, strict=True))
+        # A pair has no edge or reach to vary.
+        if reading.get("window") != "pair" or all(attend.conventions[n] == reading[n] for n in WINDOW[1:]):
+            yield reading
 
 
 def worst_miss(attend: Attend, role: str, cases: Iterator[AttentionCase], give_up: float) -> float:
