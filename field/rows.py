@@ -85,11 +85,7 @@ ROWS = [
         "JAX dot_product_attention",
         "jax.nn:dot_product_attention",
         ("jax",),
-        faults=(
-            Fault(
-                "jax_residual_has_no_gradient", lambda case: case["grad"] and "lse" in (case["returns"] or "")
-            ),
-        ),
+        faults=(Fault("jax_residual_has_no_gradient", lambda case: case["clause"] == "contract.usual"),),
     ),
     Row(
         "onnxruntime",
@@ -121,6 +117,12 @@ ROWS = [
         "transformers, Llama's eager attention",
         "transformers.models.llama.modeling_llama:eager_attention_forward",
         ("transformers", "torch"),
+        faults=(
+            Fault(
+                "transformers_eager_adds_boolean_mask",
+                lambda case: case["mask"] and not case["mask_encoding"],
+            ),
+        ),
     ),
     Row(
         "llama", "transformers, a tiny Llama", "field.transformers_subjects:llama", ("transformers", "torch")

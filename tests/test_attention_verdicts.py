@@ -148,6 +148,12 @@ def test_only_a_declared_width_excuses_a_fixed_scale(module, status):
     assert check_clause(module, "attention.output", **QUICK).status == status
 
 
+@pytest.mark.parametrize(("width", "status"), [("256", "pass"), ("16", "fail")])
+def test_the_user_says_which_width_a_held_scale_is_for(width, status):
+    told = {"settings": {"min_width": width, "max_width": width}, **QUICK}
+    assert check_clause(Holding(1 / 16, scale=1 / 16), "attention.output", **told).status == status
+
+
 def test_an_attribute_promises_the_causal_rule():
     assert check_clause(Holding(None, causal=True), "attention.causality", **QUICK).status == "fail"
 
@@ -172,6 +178,7 @@ class FlaxLayer(type("Module", (), {"__module__": "flax.linen.module"})):
         (linear_attention, "is linear attention"),
         (triplet_distance, "does not seem to be attention"),
         (FlaxLayer(), "a module of flax"),
+        (Holding(1 / 16, scale=1 / 16), "--set min_width=D"),
         (Given(0.3), "scale = 0.3"),
         (lambda q, k, v, table: v, "--set role.table=ROLE"),
     ],

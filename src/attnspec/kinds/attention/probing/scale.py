@@ -1,7 +1,10 @@
 """An object may be built for one head width. Only what it declares says which."""
 
 import inspect
+import math
+from collections.abc import Collection
 
+import numpy as np
 from torch import Tensor, nn
 
 from attnspec.core.errors import AuditError
@@ -14,6 +17,7 @@ from attnspec.kinds.attention.probing.anchor import least_misfit
 from attnspec.kinds.attention.subject import Attend
 
 SCALE_NAMES = names("scale", "held_scale", "held_divisor")
+USUAL = 128  # few heads are wider
 WIDEST = 4 * WIDTHS[-1]  # a scale that suits only a wider head is 1/d, or the like
 
 
@@ -27,7 +31,7 @@ def keep_to_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
         attend.limits.restrict("width", [width], because)
         return anchor.but(width=width)
 
-    if inspect.isroutine(attend.function):
+    if inspect.isroutine(attend.function) or len(attend.limits.sizes.get("width", ())) == 1:
         return anchor
     declared, scales = declared_width(attend.function), held_scales(attend.function)
     if not (declared or scales) or (is_right_at(anchor.width) and is_right_at(2 * anchor.width)):
@@ -39,6 +43,11 @@ def keep_to_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
         is_an_argument, size = scale.path in arguments, float(scale.value)
         width = round(max(size, 1 / size) ** 2)
         if (is_an_argument or not declared) and width <= WIDEST and is_right_at(width):
+            if not is_an_argument and may_be_a_slip(width, arguments):
+                raise AuditError(
+                    f"Its scale is right for a head width of {width}, but {scale.reason} does not show that it "
+                    "was built for that one. Say which with --set min_width=D --set max_width=D."
+                )
             attend.caveats.append(f"its scale is right only for a head width of {width}")
             return kept_to(width, scale.reason)
         if is_an_argument and not min(
@@ -50,6 +59,11 @@ def keep_to_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
             )
     is_callable_there = declared and least_misfit(attend, anchor.but(width=declared[0])) == 0
     return kept_to(*declared) if declared and is_callable_there else anchor
+
+
+def may_be_a_slip(width: int, arguments: Collection[str]) -> bool:
+    """Whether a scale that suits `width` is as likely to be 1/√(model width), or 1/d for a narrower head."""
+    return bool(set(arguments) & set(names("heads"))) or (width > USUAL and math.isqrt(width) ** 2 == width)
 
 
 def declared_width(thing: object) -> tuple[int, Reason] | None:
@@ -69,6 +83,6 @@ def declared_width(thing: object) -> tuple[int, Reason] | None:
 def held_scales(thing: object) -> list[Declaration]:
     """Each is a factor or a divisor."""
     buffers = thing.named_buffers() if isinstance(thing, nn.Module) else ()
-    found = [*declarations(thing, SCALE_NAMES, (*NUMBERS, Tensor))]
+    found = [*declarations(thing, SCALE_NAMES, (*NUMBERS, np.float64, np.float32, Tensor))]
     found += [Declaration(name, buffer) for name, buffer in buffers if name in SCALE_NAMES]
     return [x for x in found if (not isinstance(x.value, Tensor) or x.value.numel() == 1) and x.value > 0]
