@@ -16,15 +16,15 @@ EVERYTHING = (
 @law("attention.output", attention_cases(group=1, value_width=None, draws=30))
 @law("attention.cross", attention_cases(needs="cross"))
 @law("attention.value_width", attention_cases(needs="value_width", value_width=[1, 2, 5, 16, 24, 128]))
-@law("attention.grouping", attention_cases(needs="gqa", group=[2, 3, 4, 8], kv_heads=[1, 2, 3, 4]))
-@law(  # a scale that is not positive turns over a -inf that it meets
-    "attention.scale",
-    attention_cases(needs="scale causal", **FEW | {"bias": None}, scale=SCALES, causal=True, draws=0),
-)
 @law("attention.bias", attention_cases(needs="bias", **BIASED, draws=20))
 @law(
     "attention.bias",
     attention_cases(needs="bias float32_bias", float32_bias=True, **FEW, pairs=True),
+)
+@law("attention.grouping", attention_cases(needs="gqa", group=[2, 3, 4, 8], kv_heads=[1, 2, 3, 4]))
+@law(  # a scale that is not positive turns over a -inf that it meets
+    "attention.scale",
+    attention_cases(needs="scale causal", **FEW | {"bias": None}, scale=SCALES, causal=True, draws=0),
 )
 @law("attention.axes", attention_cases(needs="3_axes", axes=3, mask=[None, "random"]))
 @law("attention.axes", attention_cases(needs="2_axes", axes=2, mask=[None, "random"]))

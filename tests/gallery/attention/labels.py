@@ -2,6 +2,28 @@
 
 BACK = "forward pass is right|backward pass gets"
 TABLE = rf"""
+odd_switch_leaks ; also sees key i\+1 ; causal
+odd_window_lopsided ; window.*(ahead|right|wide) ; window
+undefined_name_when_causal ; breaks by accident
+keep_mask_blocks ; mask=block|mask.*(opposite|inver) ; a mask
+sliding_window_one_too_wide ; window_edge=inclusive|window.*(back|left|wide) ; window
+causal_flag_always_breaks ; breaks by accident
+breaks_unless_causal ; breaks by accident
+breaks_with_mask_and_causal ; breaks by accident
+causal_in_name_only ; causality=optional|causal rule is not
+left_window_too_wide ; window.*(back|left|wide) ; window
+offset_inside_the_keys_ignored ; offset is (not|ignored) ; offset
+long_lengths_ignored ; lengths (are|is) (not|ignored) ; lengths
+flagged_rectangle_leaks ; also sees ; more keys than queries
+flagged_width_misscaled ; scale|multiplied|divided ; head width > 64
+lone_right_side_ignored ; window is not ; window
+mask_beside_a_bias_ignored ; (mask|bias) is not ; mask
+transformers_is_causal_ignored ; causal rule is not ; causal
+transformers_boolean_mask_added ; mask=additive|mask is added ; a mask
+lse_gradient_negated ; gradient.*log-sum-exp ; lse ; {BACK}
+own_backward_always_breaks ; breaks by accident
+quietly_cycles_groups ; 0,1,0,1
+scaled_by_model_width ; scale|multiplied|divided
 backward_always_causal ; backward.*causal rule is applied ; ; {BACK}
 backward_default_scale ; backward.*whatever scale ; explicit scale ; {BACK}
 backward_drops_key_tail ; ; keys > 128.*not a multiple of 128 ; {BACK}
