@@ -109,7 +109,6 @@ def encoding_part(name: str, *encodings: str) -> Feature:
 
 
 SIZES = ("queries", "keys")
-SCALES = [1.0, 0.37, 0.0, -0.6, 2.5]
 # When a subject refuses two features together, the later one gives way.
 TABLE: list[Feature] = [
     Feature("non_causal", lambda c: not c.causal, ("causal",), [{"causal": False}]),
@@ -170,7 +169,6 @@ TABLE: list[Feature] = [
         off=(None,),  # its own default scale is under test
         certain=True,
         among_others=[0.37, -0.6],
-        alone={"scale": SCALES, "draws": 20},
     ),
     Option(
         "softcap",

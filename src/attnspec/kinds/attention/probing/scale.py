@@ -45,8 +45,8 @@ def keep_to_own_width(attend: Attend, anchor: AttentionCase) -> AttentionCase:
         if (is_an_argument or not declared) and width <= WIDEST and is_right_at(width):
             if not is_an_argument and may_be_a_slip(width, arguments):
                 raise AuditError(
-                    f"Its scale is right for a head width of {width}, but {scale.reason} does not show that it "
-                    "was built for that one. Say which with --set min_width=D --set max_width=D."
+                    f"Its scale is right for a head width of {width}, but {scale.reason} does not show "
+                    "that it was built for that one. Say which with --set min_width=D --set max_width=D."
                 )
             attend.caveats.append(f"its scale is right only for a head width of {width}")
             return kept_to(width, scale.reason)
