@@ -188,7 +188,9 @@ SHAPES: dict[str, Any] = {
 }
 # Groups of axes for a law to add: `attention_cases(**HIDING)`.
 MIXED = [option for option in OPTIONS.values() if option.among_others]
-HIDING: dict[str, Any] = {option.field: [None, *option.among_others] for option in MIXED if option.hides}
+HIDING: dict[str, Any] = {
+    option.field: [None, *option.among_others] for option in MIXED[::-1] if option.hides
+}
 SCORING: dict[str, Any] = {option.field: [None, *option.among_others] for option in MIXED if not option.hides}
 # With q = 0 and one-hot values, the output spells out which keys a query sees, whatever the scale.
 VISIBILITY: dict[str, Any] = {"scores": "zero", "values": ["one_hot", "markers"], "width": [4, 16, 64]}
