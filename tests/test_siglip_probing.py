@@ -197,3 +197,17 @@ def test_a_pinned_contract_holds_until_a_convention_flips_or_an_option_goes():
 )
 def test_a_fault_that_distorts_the_reading_is_still_named(loss, cause):
     assert cause in audited(loss)["siglip.loss"].diagnosis
+
+
+@pytest.mark.parametrize(("sign", "verdict"), [(1, "conforms"), (-1, "violates")])
+def test_a_loss_for_one_batch_size_is_judged_at_that_size(sign, verdict):
+    class ForSix(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.batch = 6
+
+        def forward(self, x, y, temperature, bias):
+            logits = temperature * x @ y.T + sign * bias
+            return -F.logsigmoid((2 * torch.eye(self.batch) - 1) * logits).sum() / self.batch
+
+    assert audited(ForSix()).verdict == verdict

@@ -77,6 +77,8 @@ def learn_refusals(
 def restrict_sizes(subject: Subject, name: str, outcomes: Mapping[int, Reason | None]) -> None:
     """Keep to the sizes that were not refused. An accident between two of those is a fault."""
     taken = [size for size, reason in outcomes.items() if reason is None]
+    if len(taken) == 2 and min(taken) == 1 and 2 < max(taken) < max(outcomes):
+        taken.remove(1)  # it is made for one size, to which a 1 merely broadcasts
     reasons = [
         replace(reason, source=Source.FAULT, text=f"{reason.text}, at {name} {size}, between sizes that work")
         if reason.source is Source.ACCIDENT and min(taken) < size < max(taken)

@@ -9,9 +9,10 @@ from attnspec.core.errors import AuditError
 from attnspec.core.options import DTYPES
 from attnspec.core.reasons import by_declaration, by_fit
 from attnspec.infer.attempt import attempt, refusal, takes_no_call
+from attnspec.infer.declarations import fields_of
 from attnspec.infer.signatures import REQUIRED
 from attnspec.inside.modules import evaluating_copy
-from attnspec.kinds.siglip.cases import SCALARS, SiglipCase
+from attnspec.kinds.siglip.cases import SCALARS, SIZES, SiglipCase
 from attnspec.kinds.siglip.family import other_family
 from attnspec.kinds.siglip.signature import (
     SCALAR_NAMES,
@@ -105,7 +106,9 @@ class Reader:
         """A case that the subject takes, and the placements under which it does."""
         loss, reasons = self.loss, []
         candidates = guesses if least in guesses else [*guesses, least]
-        for dtype, n in product(filter(loss.limits.allow, DTYPES), (ANCHOR.n, 64, 2)):
+        # One that builds its labels for a fixed batch holds that size.
+        held = [n for n in fields_of(self.original).values() if type(n) is int and 2 < n <= max(SIZES)]
+        for dtype, n in product(filter(loss.limits.allow, DTYPES), dict.fromkeys([ANCHOR.n, 64, 2, *held])):
             anchor, taken = ANCHOR.but(dtype=dtype, n=n), []
             for slots in candidates:
                 self.suppose(slots)
@@ -132,7 +135,7 @@ class Reader:
         """How far the subject is from the formula, with what matters most first."""
         self.adopt(reading)
         # One pair with no bias comes first: a wrong divisor, label or bias cannot then distort the reading.
-        probes = [one_pair(anchor), anchor, anchor.but(t=0.5, bias=2.5)]
+        probes = [one_pair(self.loss, anchor), anchor, anchor.but(t=0.5, bias=2.5)]
         first, *others = (misfit(self.loss, case) for case in probes)
         gets_unit_rows = reading.normalisation == "caller"
         if gets_unit_rows and attempt(lambda: ignores_a_length(self.loss, anchor), anchor).value:
@@ -155,11 +158,14 @@ class Reader:
             small, large = (share_of_the_effect(case, step) for step in steps)
             return LEAST_SHARE < small < math.inf and math.isclose(small, large, rel_tol=SAME_SHARE)
 
-        return any(attempt(partial(in_proportion, case), case).value for case in (one_pair(anchor), anchor))
+        cases = one_pair(loss, anchor), anchor
+        return any(attempt(partial(in_proportion, case), case).value for case in cases)
 
 
-def one_pair(anchor: SiglipCase) -> SiglipCase:
-    return anchor.but(n=1, bias=0.0, rows="opposite")
+def one_pair(loss: Loss, anchor: SiglipCase) -> SiglipCase:
+    """A loss that is made for one batch size gets that, since it would broadcast a single pair."""
+    is_fixed = all(refusal(loss, anchor.but(n=n, lengths="unit")) for n in (2, 2 * anchor.n))
+    return anchor.but(n=anchor.n if is_fixed else 1, bias=0.0, rows="opposite")
 
 
 def ignores_a_length(loss: Loss, case: SiglipCase) -> bool:
