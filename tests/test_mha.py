@@ -69,6 +69,11 @@ def test_a_leak_is_named_or_placed(module, words):
     assert words in audit(module, effort="quick")["mha.causality"].diagnosis
 
 
+def test_a_fault_that_mixes_queries_does_not_pass_for_a_decoder_block():
+    assert bound(mutants.merged_flat).conventions["context"] == "keys"
+    assert bound(correct.torch_decoder_layer).conventions["context"] == "memory"
+
+
 class ForgetsBatchFirst(nn.Module):
     def __init__(self):
         super().__init__()

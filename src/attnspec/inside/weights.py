@@ -55,8 +55,9 @@ def enliven(module: nn.Module, case: Case) -> None:
             wholly_frozen and not is_table and parameter.numel() > 1 and len(torch.unique(parameter)) != 2
         )
         if parameter.requires_grad or is_weight or not parameter.any():
-            values, noise = parameter.detach(), torch.randn(parameter.shape, generator=case.generator(name))
-            if values.squeeze().ndim > 1:
+            values = parameter.detach().squeeze()  # a pointwise convolution is a matrix
+            noise = torch.randn(values.shape, generator=case.generator(name))
+            if values.ndim > 1:
                 values.copy_(noise / max(values.shape[-1], values[0].numel() ** 0.5) ** 0.5)
             elif values.min() == values.max():  # norms, biases and gates, which keep their sign if any
                 values.copy_(values.cpu() * (noise / 4).exp() if values.any() else noise / 4)

@@ -39,7 +39,7 @@ holds_the_root ; multiplied by √\(head width\)
 keep_mask_inverted ; mask=block ; mask
 mask_raises ; breaks by accident
 odd_flag_late ; also sees key i\+1
-odd_mask_one_sided ; mask.*later ; mask ; {LEAK}
+odd_mask_one_sided ; mask.*later ; mask ; {LEAK}|padding is not applied
 positions_ignored ; positions.*ignored ; positions
 rotary_never_called ; turns neither q nor k
 second_misscaled ; divided by the head width

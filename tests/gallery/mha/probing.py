@@ -201,6 +201,16 @@ reshaped = with_forward(
 add("context_of_one_length", reshaped, crossing, PATH, "the context is given the shape of the tokens")
 
 
+def two_masks(m, x, context=None, mask=None, context_mask=None):
+    """The mask of the tokens hides keys only when the tokens are the keys."""
+    if context is not None and mask is not None:
+        return m.attend(x, context) * mask.view(len(x), x.size(1), 1)
+    return m.attend(x, context, keep=None if mask is None else mask.view(len(x), 1, 1, x.size(1)))
+
+
+add("two_masks", with_forward(two_masks))
+
+
 def placed(used):
     def forward(m, x, positions=None):
         counted = torch.arange(x.size(1))

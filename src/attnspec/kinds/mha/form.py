@@ -121,7 +121,9 @@ def find_context(subject: CalledModule, case: MhaCase) -> MhaCase:
     if not limits.allow("context"):
         return case
     if "context" not in conventions:
-        mixes = len(caller.sources) == 1 and reach(subject, crossing, 0)[0, 1:].any()
+        # One attention mixes its queries only by a fault, and has at most four matrices.
+        has_room = subject.layers > 1 or len(matrices_of(subject.module)) > 4
+        mixes = has_room and len(caller.sources) == 1 and reach(subject, crossing, 0)[0, 1:].any()
         conventions["context"] = "memory" if mixes else "keys"
     if conventions["context"] == "keys":
         if limits.allow("self"):

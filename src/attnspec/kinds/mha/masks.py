@@ -11,7 +11,7 @@ from attnspec.infer.vocabulary import names
 from attnspec.kinds.mha.calling import CalledModule
 from attnspec.kinds.mha.cases import MhaCase, Scene
 from attnspec.kinds.mha.declared import has_word
-from attnspec.kinds.mha.form import SLOW, reach, refusal
+from attnspec.kinds.mha.form import OTHER_LENGTH, SLOW, reach, refusal
 
 AXES = {"mask": ("LS", "B1LS", "BLS"), "sample_mask": ("B1LS", "BLS"), "padding": ("BS", "B11S")}
 ASKED = {"mask": {"mask": "shared"}, "sample_mask": {"mask": "each"}, "padding": {"padding": "right"}}
@@ -166,7 +166,7 @@ def find_masks(subject: CalledModule, case: MhaCase) -> None:
             if reason := refusal(subject, case.but(padding="right")):
                 limits.refuse(feature, because=reason)
         elif limits.allow(feature) and not (
-            feature == "padding" and role == "mask" and "sample_mask" in shapes
+            feature == "padding" and role == "mask" and limits.allow("sample_mask")
         ):
             find_mask(subject, case, feature, role)  # or else padding is folded into the mask of each sample
     if caller.padding_role == "mask" and "sample_mask" not in shapes:
@@ -175,6 +175,12 @@ def find_masks(subject: CalledModule, case: MhaCase) -> None:
         limits.refuse("bias", because=reason)
     if caller.padding_role == "mask":
         limits.refuse("bias", "padding", because=absent("one argument takes both"))
+    # Beside a parameter such as `context_mask`, its mask may describe the first sequence alone.
+    has_another = any("mask" in name for name in unknown_parameters(subject))
+    for feature, asked in ASKED.items() if has_another else ():
+        crossing = subject.adapt(case.but(context=OTHER_LENGTH, **asked))
+        if subject.takes(crossing) and refusal(subject, crossing):
+            limits.refuse("context", feature, because=absent("another parameter masks the second sequence"))
 
 
 def bias_refusal(subject: CalledModule, case: MhaCase) -> Reason | None:
