@@ -320,3 +320,15 @@ def test_a_reproducer_loads_the_target_and_skips_the_same(target, clause):
     assert len(failure.reproducer) < 65_536
     ran = subprocess.run([sys.executable, "-"], input=failure.reproducer, capture_output=True, text=True)
     assert "FAIL: " in ran.stderr and not Path("ran").exists()
+
+
+def test_a_library_in_a_folder_of_any_name_is_imported_whole():
+    write(
+        {
+            "vendor/tool/__init__.py": "import argparse\nargparse.ArgumentParser().parse_known_args()\nX = 3",
+            "vendor/tool-1.0.dist-info/RECORD": "tool/__init__.py,,\n",
+            "layer.py": uses("import sys\nsys.path.append('vendor')\nfrom tool import X"),
+        }
+    )
+    assert load("layer.py:f")() == 3
+    assert type(sys.modules.pop("tool")) is type(sys)

@@ -6,9 +6,9 @@ from pathlib import Path
 from types import TracebackType
 
 from attnspec.core.bridges import bridges
+from attnspec.core.installed import is_installed
 from attnspec.core.reasons import Reason, Source
 
-INSTALLED = {"site-packages", "dist-packages"}
 SUBJECTS_OF_OURS = ("attnspec.impl", "attnspec.frameworks.onnx")
 LAWS = ("attnspec.properties", "attnspec.golden")
 # Compiled code shows no `raise`, so only its words tell an argument check from shapes that do not fit.
@@ -59,9 +59,7 @@ def own_steps(steps: list[TracebackType]) -> list[TracebackType]:
 
     def is_own(step: TracebackType) -> bool:
         file = step.tb_frame.f_code.co_filename
-        return package_of(step) == home or not (
-            INSTALLED & set(Path(file).parts) or file.startswith("<frozen")
-        )
+        return package_of(step) == home or not (is_installed(Path(file)) or file.startswith("<frozen"))
 
     return list(filter(is_own, theirs))
 

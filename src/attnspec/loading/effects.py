@@ -6,10 +6,10 @@ The user's own functions are read. Those of libraries are judged by what they ar
 import ast
 import contextlib
 import re
-import sysconfig
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from attnspec.core.installed import is_installed
 from attnspec.loading.names import (
     Definition,
     Function,
@@ -55,6 +55,7 @@ ONLY_LOOKS = re.compile(
 DISPLAYS = ("matplotlib", "seaborn", "plotly", "altair", "pandas", "IPython", "wandb", "tqdm", "logging")
 ARGUMENTS = "<arguments>"
 PROCESS = "<process>"  # stands for all state outside the file
+READ: dict[Path, "Reader"] = {}  # the user's other files, since the latest target began to load
 
 
 @dataclass
@@ -73,17 +74,11 @@ class Effects:
         return self.trains_or_saves or self.chore
 
 
-def is_installed(file: Path) -> bool:
-    in_packages = {"site-packages", "dist-packages"} & set(file.parts)
-    return bool(in_packages) or file.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-
-
 class Reader:
     """Reads a file's statements in order, and remembers which names stand for parts of which."""
 
-    def __init__(self, tree: ast.Module, file: Path, others: "dict[Path, Reader] | None" = None) -> None:
+    def __init__(self, tree: ast.Module, file: Path) -> None:
         self.file = file
-        self.others = {} if others is None else others  # the user's files that have been read
         self.homes: dict[str, Reader | None] = {}
         self.imports: dict[str, str] = {}
         self.functions: dict[str, list[Function]] = {}  # what calling each name may run
@@ -123,10 +118,10 @@ class Reader:
             bases = [folder.joinpath(*module.split(".")) for folder in folders if module]
             files = (file for base in bases for file in (Path(f"{base}.py"), base / "__init__.py"))
             file = next((file for file in files if file.is_file() and not is_installed(file)), None)
-            if file and file not in self.others:
+            if file and file not in READ:
                 with contextlib.suppress(SyntaxError):  # which its import will report
-                    self.others[file] = Reader(ast.parse(file.read_bytes()), file, self.others)
-            self.homes[module] = self.others.get(file) if file else None
+                    READ[file] = Reader(ast.parse(file.read_bytes()), file)
+            self.homes[module] = READ.get(file) if file else None
         return self.homes[module]
 
     def of_imported(self, name: str) -> Effects | None:

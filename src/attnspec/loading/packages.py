@@ -9,7 +9,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from attnspec.loading.effects import is_installed
+from attnspec.core.installed import is_installed
 from attnspec.loading.scripts import NAMED, Script, sparing_scripts
 
 ROOT_MARKS = (".git", "pyproject.toml", "setup.py")

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from attnspec.loading.effects import is_installed
+from attnspec.core.installed import is_installed
 from attnspec.loading.notebooks import Notebook
 from attnspec.loading.slices import Slicer, lines_of
 

@@ -11,8 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from attnspec.core.errors import AuditError
+from attnspec.core.installed import is_installed
 from attnspec.core.options import require_one_of
-from attnspec.loading.effects import is_installed
+from attnspec.loading.effects import READ
 from attnspec.loading.packages import import_file as import_file
 from attnspec.loading.packages import import_named
 from attnspec.loading.scripts import USED, Script, sparing_scripts
@@ -83,6 +84,7 @@ def notes_on_loading(thing: Any) -> list[str]:
 def load_from(target: str, source: str, expression: ast.Expression) -> Loaded:
     global latest
     USED.clear()
+    READ.clear()
     try:
         is_file = source.endswith(FILES)
         module = import_file(Path(source).expanduser(), whole=False) if is_file else import_named(source)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from attnspec.core import installed
 from attnspec.core.bridges import bridges
 from attnspec.core.errors import AuditError
 from attnspec.core.subject import Subject
@@ -81,7 +82,7 @@ def importing(source: str, loaded: Loaded) -> str:
 def carried_loader() -> str:
     """The loader itself, since a list of lines to skip would be stale once the subject is fixed."""
     parts = []
-    for module in (names, effects, slices, notebooks, scripts, packages):
+    for module in (installed, names, effects, slices, notebooks, scripts, packages):
         for node in ast.parse(inspect.getsource(module)).body[1:]:
             if not (isinstance(node, ast.ImportFrom) and str(node.module).startswith("attnspec")):
                 parts.append(re.sub(r"\n\s*\n", "\n", ast.unparse(node)))
