@@ -14,11 +14,15 @@ from field.rows import ROWS
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m field", description=__doc__)
     add = parser.add_argument
-    add("--open-clip-python", required=True, metavar="PYTHON", help="one that has open_clip and attnspec")
+    add("--open-clip-python", metavar="PYTHON", help="one that has open_clip and attnspec")
     add("--check", action="store_true", help="write nothing, and only warn of what a new release may change")
     add("--jobs", type=int, default=os.cpu_count(), help="worker processes for each audit")
     add("--reports", type=Path, metavar="DIR", help="keep the JSON reports here, and reuse those that it has")
     arguments = parser.parse_args()
+    if arguments.open_clip_python is None:
+        if not arguments.check:
+            parser.error("the page has a row for open_clip, so writing it needs --open-clip-python")
+        return arguments
     arguments.open_clip_python = Path(arguments.open_clip_python).absolute()  # a venv's link must stay a link
     if not arguments.open_clip_python.is_file():
         parser.error(f"there is no {arguments.open_clip_python}")
@@ -44,6 +48,9 @@ def main() -> int:
         reports.mkdir(parents=True, exist_ok=True)
         for row in (row for row in ROWS if row.in_check or not arguments.check):
             python = arguments.open_clip_python if "open_clip_torch" in row.packages else sys.executable
+            if python is None:
+                print(f"{row.title}: left out, with no --open-clip-python", flush=True)
+                continue
             try:
                 evidence.append(one := gather(row, str(python), reports, arguments.jobs))
                 print(f"{row.title} ({one.versions}): {one.report['verdict']}", flush=True)
