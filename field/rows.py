@@ -43,6 +43,10 @@ def causal_with_a_key_mask(case: dict[str, Any]) -> bool:
     return case["causal"] and any("L" not in names for names in axes)
 
 
+def with_a_boolean_mask(case: dict[str, Any]) -> bool:
+    return (case["mask"] or case["trace"] == "masked") and not case["mask_encoding"]
+
+
 ROWS = [
     Row(
         "sdpa",
@@ -120,7 +124,7 @@ ROWS = [
         faults=(
             Fault(
                 "transformers_eager_adds_boolean_mask",
-                lambda case: case["mask"] and not case["mask_encoding"],
+                with_a_boolean_mask,
             ),
         ),
     ),

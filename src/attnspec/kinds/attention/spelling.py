@@ -25,9 +25,9 @@ def causal(inputs: Inputs, signature: "Signature", conventions: Conventions) -> 
 
 
 def dropout(inputs: Inputs, signature: "Signature", conventions: Conventions) -> Arguments:
-    if conventions["dropout"] == "layer":
-        return {"dropout": nn.Dropout(inputs.dropout)} if inputs.dropout else {}
-    return {"dropout": inputs.dropout} if inputs.dropout else {}
+    if not inputs.dropout:
+        return {}
+    return {"dropout": nn.Dropout(inputs.dropout) if conventions["dropout"] == "layer" else inputs.dropout}
 
 
 def padding(inputs: Inputs, signature: "Signature", conventions: Conventions) -> Arguments:

@@ -20,6 +20,8 @@ from attnspec.kinds.attention.options import (
 from attnspec.kinds.attention.subject import Attend
 
 Probes = dict[str, Changes]  # for each feature that it takes, the changes to the base that call for it
+# Taking one of these says little about the rest of its option, so none of them stands for it.
+EDGES = ("zero_window", "nonpositive_scale", "negative_offset", "empty_sequences", "bias_backward")
 
 
 def ways_to_ask() -> dict[str, Sequence[Probe]]:
@@ -27,13 +29,11 @@ def ways_to_ask() -> dict[str, Sequence[Probe]]:
     ways: dict[str, Sequence[Probe]] = {dtype: [{"dtype": dtype}] for dtype in DTYPES}
     for row in TABLE:
         parts = row.parts if isinstance(row, Option) else ()
-        # At the very edge of an option, a subject may succeed by never using it.
         ways[row.name] = [*row.probes, *(p for part in parts if part.name not in EDGES for p in part.probes)]
         ways |= {part.name: part.probes for part in parts}
     return {name: probes for name, probes in ways.items() if probes}
 
 
-EDGES = ("zero_window", "nonpositive_scale", "negative_offset", "empty_sequences", "bias_backward")
 WAYS = ways_to_ask()
 # In a pair, these are tried only once their option's usual way is refused. A mask is tried in each encoding.
 UNPAIRED = {
