@@ -157,6 +157,7 @@ def test_a_block_says_which_parts_were_held_to_the_formula():
         (probing.holds_model_width, "scale = 0.25", "scale=0.25"),
         (probing.config_ignored, "query_pre_attn_scalar = 16", "scale=0.353553391"),
         (probing.rotary_never_called, "rope", "rotary=unused"),
+        (mutants.output_unused, "never applies", "output_projection=unused"),
         (Bare(window=3), "window = 3", "window_edge=by_mask"),
     ],
 )

@@ -17,7 +17,8 @@ masked_late ; zeroed after the softmax
 merged_flat ; merged by a reshape
 mixed_sharing ; Keys are shared as 0,1,0,1
 model_width ; √\(model width\)
-output_unused ; never (changes|affects|applied).*out|out.*never
+output_unused ; never applies.*output projection
+spare_matrix ; spare.weight, which never affects
 padding_ignored ; padding is not applied
 padding_of_first ; first sample's padding ; padding.*batch > 1
 rootless ; divided by the head width

@@ -83,7 +83,6 @@ mutate(
     plain,
     LAYOUT,
     "the output projection is never applied",
-    "hazard",
     merge=lambda _, heads: heads.transpose(1, 2).flatten(2),
 )
 mutate(

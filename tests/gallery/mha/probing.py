@@ -112,6 +112,7 @@ class RotaryEmbedding(nn.Module):
 
 rotating = add("holds_rotary", with_forward(lambda m, x: m.attend(x, turn=m.rope), rope=RotaryEmbedding()))
 add("rotary_never_called", Bare(rope=RotaryEmbedding()), rotating, POSITIONS, "its rotary module is unused")
+add("spare_matrix", Bare(spare=nn.Linear(16, 16)), bare, PATH, "one of its matrices is never used", "hazard")
 
 # The scale.
 

@@ -54,6 +54,7 @@ class CalledModule(ModuleSubject):
         "window_edge": ("exclusive", "inclusive", "halved", "by_mask"),
         "grouping": ("blocks", "cycle"),
         "rotary": ("as_declared", "unused"),
+        "output_projection": ("as_declared", "unused"),
         "architecture": ("softmax", "other"),
         "float32_products": CONVENTIONS["float32_products"],
     }

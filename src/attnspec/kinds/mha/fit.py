@@ -34,6 +34,7 @@ from attnspec.kinds.mha.scale import Scales
 from attnspec.kinds.mha.storage import (
     Places,
     arrangements,
+    bias_of,
     flattened,
     head_shapes,
     indices_of,
@@ -259,8 +260,21 @@ class Search:
             if conventions.setdefault("grouping", design.grouping) != design.grouping:
                 cause = f"Its KV heads are shared in the order {design.grouping!r}."
             design = replace(design, grouping=conventions["grouping"])
+        if name := self.forgotten_output_projection(places, design):
+            cause = f"It never applies {name}, which has the shape of the output projection that it lacks"
+            cause += "; if that is intended, pass --set output_projection=unused."
+            matrix = self.indices[name]
+            places = places | {"o": matrix.T, "o bias": bias_of(name, len(matrix), self.indices)}
         neutral = self.neutral.clone()
         if self.sinks is not None and len(self.sinks) == design.heads:
             neutral[self.sinks] = torch.arange(design.heads) % 8 / 2 - 1.25  # near the scores, in any dtype
             design = replace(design, sinks=tuple(neutral[self.sinks].tolist()))
         return Fit(places, design, neutral, cause, source)
+
+    def forgotten_output_projection(self, places: Places, design: Design) -> str | None:
+        if "o" in places or self.subject.conventions["output_projection"] == "unused":
+            return None
+        joined = places["v"].shape[1] // design.kv_heads * design.heads
+        return next(
+            (name for name in self.subject.idle if self.indices[name].shape == (joined, joined)), None
+        )

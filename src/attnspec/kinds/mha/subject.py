@@ -35,7 +35,8 @@ class MultiHead(CalledModule):
 
     def part(self, path: str) -> "MultiHead":
         """One of its parts as a subject. The block's conventions say nothing about how that is called."""
-        options, handed_down = self.options, (*self.declarable, "rotary", "grouping", "float32_products")
+        options = self.options
+        handed_down = (*self.declarable, "rotary", "output_projection", "grouping", "float32_products")
         kept = {name: value for name, value in options.settings.items() if name in handed_down}
         # A user who says that the block is not causal overrules the names of its parts too.
         heed_names = options.heed_names and options.settings.get("causality") != "never"
