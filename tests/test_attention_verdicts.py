@@ -207,3 +207,23 @@ def test_transformers_own_sdpa_is_judged_on_its_causal_rule_and_boolean_mask():
     sdpa = pytest.importorskip("transformers.integrations.sdpa_attention").sdpa_attention_forward
     for clause in ("attention.causal_edge", "attention.mask"):
         assert check_clause(sdpa, clause, **QUICK).status == "pass"
+
+
+@pytest.mark.parametrize(("axis", "status"), [(-1, "pass"), (-2, "fail")])
+def test_a_mask_shape_that_only_square_scores_take_is_judged_on_those(axis, status):
+    def padded(q, k, v, mask=None):
+        if mask is not None and mask.ndim == 2:
+            mask = mask.view(len(q), 1, 1, -1).transpose(-1, axis)
+        return attention(q, k, v, mask)
+
+    assert check_clause(padded, "attention.mask", dtypes=("float32",)).status == status
+
+
+def test_a_window_that_is_read_only_under_the_causal_rule_is_spelt_as_it_is_read_there():
+    def local(q, k, v, causal=True, window_size=None):
+        if not causal or window_size is None:
+            return attention(q, k, v, causal=causal)
+        back = torch.arange(q.size(-2))[:, None] - torch.arange(k.size(-2))
+        return attention(q, k, v, (back >= 0) & (back < window_size))
+
+    assert bound(local, **QUICK).conventions["window"] == "size"

@@ -133,17 +133,30 @@ def find_spelling(attend: Attend, base: AttentionCase, name: str) -> Changes | N
     conventions, reasons = attend.conventions, []
     if name not in attend.roles:
         return find_domain(attend, base, name)
+    taken: list[str] = []
     for spelling in conventions.candidates(name):
         with conventions.supposing(**{name: spelling}):
             changes, _, reason = search(attend, base, name)
-        if changes is not None:
-            if name == "window" or spelling != conventions[name]:  # a rate goes without saying
-                conventions[name] = spelling
-            return find_domain(attend, base, name)
-        reasons += [reason] if reason else []
+            if changes is None:
+                reasons += [reason] if reason else []
+            elif breaks_under_the_other_rule(attend, base.but(**changes)):
+                taken.append(spelling)
+            else:
+                taken.insert(0, spelling)
+                break
+    if taken:
+        if name == "window" or taken[0] != conventions[name]:  # a rate goes without saying
+            conventions[name] = taken[0]
+        return find_domain(attend, base, name)
     if reason := nearest(reasons):
         attend.limits.refuse(name, because=reason)
     return None
+
+
+def breaks_under_the_other_rule(attend: Attend, case: AttentionCase) -> bool:
+    """A function that reads an option under one causal rule alone takes any spelling under the other."""
+    reason = refusal(attend, attend.sized(case.but(causal=not case.causal)))
+    return reason is not None and reason.source is Source.ACCIDENT
 
 
 def learn_pair(attend: Attend, base: AttentionCase, probes: Probes, first: str, second: str) -> None:

@@ -46,10 +46,20 @@ def detect_masks(attend: Attend, anchor: AttentionCase) -> AttentionCase:
         name = "bias" if how == "infinite" else "mask"
         if f"{name}_axes" not in fields:
             fields[f"{name}_axes"] = cases[how].mask_axes
+            square = taken_only_if_square(attend, cases[how], shapes[how])
             for axes, reason in shapes[how].items():
                 if reason:
-                    limits.refuse(f"{name}_{axes}", because=reason)
+                    limits.refuse(f"{name}_{axes}", *["cross"] * (axes in square), because=reason)
     return anchor.but(**fields)
+
+
+def taken_only_if_square(attend: Attend, masked: AttentionCase, shapes: Shapes) -> list[str]:
+    """Shapes of a rank that it takes only with as many queries as keys, as when it mistakes one for the other."""
+    ranks = {len(axes) for axes, reason in shapes.items() if reason is None}
+    if attend.pace == "compiled" or (level := levelled(attend, masked)) == masked:
+        return []
+    square = shapes_taken(attend, level)
+    return [axes for axes, reason in square.items() if reason is None and len(axes) not in ranks]
 
 
 def why_not(*tried: Shapes) -> Reason:
