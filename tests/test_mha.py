@@ -204,3 +204,13 @@ def test_a_block_owes_the_causality_of_its_attention():
 def test_a_bad_setting_is_named(settings, words):
     with pytest.raises(AuditError, match=words):
         audit(Fused(4, 2), settings=settings)
+
+
+@pytest.mark.parametrize(("sees", "verdict"), [(0, "conforms"), (1, "violates")])
+def test_options_that_it_refuses_together_are_judged_apart(sees, verdict):
+    def forward(m, x, mask=None, is_causal=False):
+        assert mask is None or not is_causal
+        triangle = torch.ones(x.size(1), x.size(1), dtype=torch.bool).tril(sees)
+        return m.attend(x, keep=triangle if is_causal else mask)
+
+    assert audit(with_forward(forward), effort="quick").verdict == verdict

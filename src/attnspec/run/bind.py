@@ -110,7 +110,7 @@ def limits_worth_telling(contract: Contract) -> dict[str, str]:
         if limit.because.source is not Source.ABSENCE
         if not (limit.because.source is Source.USER and limit.features <= set(DTYPES))
     }
-    return told | {sizes.name: f"only {', '.join(map(str, sizes.taken))}" for sizes in contract.sizes}
+    return told | {s.name: f"of those tried, only {', '.join(map(str, s.taken))}" for s in contract.sizes}
 
 
 def profile_of(subject: Subject) -> Profile:

@@ -1,6 +1,7 @@
 """Finds how a module takes masks, padding and the causal flag, whatever it calls them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -14,7 +15,11 @@ from attnspec.kinds.mha.declared import has_word
 from attnspec.kinds.mha.form import OTHER_LENGTH, SLOW, reach, refusal
 
 AXES = {"mask": ("LS", "B1LS", "BLS"), "sample_mask": ("B1LS", "BLS"), "padding": ("BS", "B11S")}
-ASKED = {"mask": {"mask": "shared"}, "sample_mask": {"mask": "each"}, "padding": {"padding": "right"}}
+ASKED: dict[str, dict[str, Any]] = {
+    "mask": {"mask": "shared"},
+    "sample_mask": {"mask": "each"},
+    "padding": {"padding": "right"},
+}
 POLARITIES = {"keep": "keeps_word", "block": "blocks_word", "additive": "adding_word"}
 NEARER = 0.5  # a role hides all of a key and no effect hides none, so this much is the midpoint
 

@@ -1,12 +1,16 @@
 """Tries the rest of what a module offers, and lists it all for the verdict."""
 
+from functools import partial
+from itertools import combinations
+
 from attnspec.core.contract import Offer
 from attnspec.core.errors import Misshapen
 from attnspec.core.reasons import Reason, Source, absent, by_fit, gap
 from attnspec.infer.attempt import attempt, nearest
 from attnspec.kinds.mha.calling import Path
 from attnspec.kinds.mha.cases import MhaCase
-from attnspec.kinds.mha.form import refusal
+from attnspec.kinds.mha.form import OTHER_LENGTH, SLOW, refusal
+from attnspec.kinds.mha.masks import ASKED
 from attnspec.kinds.mha.subject import MultiHead
 
 POSITION_ROLES = ("table", "cos", "sin", "positions")
@@ -66,8 +70,25 @@ def backward_refusal(subject: MultiHead, case: MhaCase) -> Reason | None:
     return refusal(subject, case.but(backward=True))
 
 
+def learn_pairs(subject: MultiHead, anchor: MhaCase) -> None:
+    """Options that it refuses together on purpose, as torch does a mask beside the causal flag."""
+    asked = {
+        **ASKED,
+        "bias": {"mask": "bias"},
+        "causal": {"causal": True},
+        "context": {"context": OTHER_LENGTH},
+    }
+    for (first, one), (second, other) in combinations(asked.items(), 2):
+        case = subject.adapt(anchor.but(**{"batch": 2, **one, **other}))
+        if {first, second} <= case.features().keys() and not subject.limits.conflicts(case):
+            reason = attempt(partial(subject, case, subject.scene(case), path=SLOW), case).refusal
+            if reason and reason.source in (Source.REFUSAL, Source.LIBRARY):
+                subject.limits.refuse(first, second, because=reason)
+
+
 def try_the_rest(subject: MultiHead, case: MhaCase) -> None:
     limits = subject.limits
+    learn_pairs(subject, case)
     for feature, probe in {
         "positions": positions_refusal,
         "weights": weights_refusal,

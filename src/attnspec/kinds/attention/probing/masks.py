@@ -54,7 +54,7 @@ def detect_masks(attend: Attend, anchor: AttentionCase) -> AttentionCase:
 
 
 def taken_only_if_square(attend: Attend, masked: AttentionCase, shapes: Shapes) -> list[str]:
-    """Shapes of a rank that it takes only with as many queries as keys, as when it mistakes one for the other."""
+    """Shapes of a rank that it takes only if L = S, as when it mistakes queries for keys."""
     ranks = {len(axes) for axes, reason in shapes.items() if reason is None}
     if attend.pace == "compiled" or (level := levelled(attend, masked)) == masked:
         return []
