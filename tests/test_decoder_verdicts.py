@@ -42,6 +42,12 @@ class StopsAtFive(correct.Plain):
         return super().embedded(tokens, positions[:, :5])
 
 
+class TableShorterThanItsContext(correct.Plain):
+    def __init__(self):
+        super().__init__()
+        self.block_size, self.places = 32, nn.Embedding(16, correct.WIDTH)
+
+
 class OneSequence(correct.Plain):
     def embedded(self, tokens, positions):
         return super().embedded(tokens.view(1, tokens.size(1)), positions)
@@ -58,6 +64,7 @@ UNDECIDED = [
     (CacheBehindAnotherMethod, "cache"),
     (LossForEachToken, "loss"),
     (StopsAtFive, "other_lengths"),
+    (TableShorterThanItsContext, "other_lengths"),
     (OneSequence, "batches"),
     (SquareMask, "padding"),
 ]

@@ -41,6 +41,7 @@ NAMES = {
     "longest_key": "max_seqlen_k max_seqlen_kv max_length_k max_k",
     "context_length": "max_position_embeddings original_max_position_embeddings n_positions max_seq_len "
     "context_length",
+    "block_length": "block_size n_ctx max_seq_length",
     # Scores
     "scale": "scale softmax_scale sm_scale scaling qk_scale scale_factor attn_scale",
     "held_scale": "temperature scale_attn",

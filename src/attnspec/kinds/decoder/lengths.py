@@ -60,6 +60,13 @@ def own_lengths(module: nn.Module) -> set[int]:
     return {length for length in (*table_lengths(module), *stated_lengths(module)) if length > 1}
 
 
+def promised_length(module: nn.Module) -> int:
+    """The context that the model as a whole declares, or 0. A part's table may be longer than is needed."""
+    parts = dict(module.named_children())
+    found = declarations(module, names("context_length", "block_length"), (int,))
+    return min((one.value for one in found if one.path.split(".")[0] not in parts), default=0)
+
+
 def longest_taken(taken: int, refused: int, refuses: Callable[[int], object]) -> int:
     between = range(taken + 1, refused)
     return taken + bisect.bisect(between, False, key=lambda length: bool(refuses(length)))
@@ -114,11 +121,14 @@ def account_for(model: Decode, outcomes: Outcomes, taken: list[int]) -> None:
     shortest, end, own = taken[0], taken[-1], own_lengths(model.module)
     unexplained = [length for length in accidents if length < shortest and shortest not in own]
     unexplained += [length for length in accidents if shortest < length < end]
-    if end + 1 in accidents and own.isdisjoint(range(end, end + SPARE_ROWS + 1)):
+    is_short = end + SPARE_ROWS < (promised := promised_length(model.module))
+    if end + 1 in accidents and (is_short or own.isdisjoint(range(end, end + SPARE_ROWS + 1))):
         unexplained.append(end + 1)
     if unexplained:
         reason = accidents[length := unexplained[0]]
-        text = f"on {length} tokens, for which no table or attribute of its own accounts, it {reason.text}"
+        why = "for which no table or attribute of its own accounts"
+        why = f"though it declares a context of {promised}" if is_short and length > end else why
+        text = f"on {length} tokens, {why}, it {reason.text}"
         model.limits.refuse("other_lengths", because=replace(reason, text=text))
         model.offers.append(Offer("the rest of its lengths", "other_lengths", "decoder.causality"))
 
