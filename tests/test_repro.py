@@ -282,3 +282,24 @@ Mean.exercise = lambda self, case: invoke(self.function, {"numbers": case.number
     script = (tmp_path / "out" / "repro_mean_value.py").read_text()
     assert "FAIL" in str(ending(script)) and ending(script.replace("drops_the_tail", "right")) is None
     del sys.modules["mine"]
+
+
+TWO_OF_ONE_CLASS = """
+from torch import nn
+from gallery.mha.probing import Bare
+
+class Heads(Bare):
+    def factor(self):
+        return {{"first": 8**-0.5, "second": {scale}}}[self.place]
+
+def block():
+    return nn.Sequential(Heads(place="first"), Heads(place="second"))
+"""
+
+
+@pytest.mark.slow
+def test_a_script_takes_the_faulty_one_of_two_parts_of_one_class(tmp_path, proved_here):
+    (file := tmp_path / "two_parts.py").write_text(TWO_OF_ONE_CLASS.format(scale=1 / 8))
+    script = script_for(f"{file}:block", "mha.output")
+    assert ending(script) is not None
+    assert mended(script, file, TWO_OF_ONE_CLASS.format(scale=8**-0.5)) is None

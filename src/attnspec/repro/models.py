@@ -49,10 +49,10 @@ class Models:
 
     def origin(self, module: nn.Module) -> tuple[str, nn.Module]:
         """The part of the subject that `module` is a copy of: a block's attention is also judged alone."""
-        parts = self.fresh.named_modules() if isinstance(self.fresh, nn.Module) else ()
-        for path, part in parts:
-            if type(part).__qualname__ == type(module).__qualname__:
-                return path, part
+        parts = dict(self.fresh.named_modules()) if isinstance(self.fresh, nn.Module) else {}
+        for path in (self.kind.path_of(module), *parts):
+            if type(parts.get(path)).__qualname__ == type(module).__qualname__:
+                return path, parts[path]
         raise Unwritable(f"the law calls a {type(module).__name__} that is no part of the subject")
 
     def load(self, name: str, path: str, tensor: Tensor, known: dict[str, Any]) -> None:
