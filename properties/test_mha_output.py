@@ -22,7 +22,7 @@ def test_the_output_agrees_with_the_oracle(module, case):
 def test_no_attention_in_it_is_left_unjudged(module, case):
     if module.unexplained:
         raise Undecided(module.unexplained)
-    assume(False)
+    module.assert_agrees(case)
 
 
 @law("mha.fusion", mha_cases(**FORMULA, matrices="selecting", draws=0))

@@ -129,3 +129,19 @@ def test_a_deep_run_spreads_over_remote_workers(pytester, tmp_path_factory):
     ran.stdout.fnmatch_lines(["*attention.output*weighted mean*", "*keys=2*"])
     (failed,) = collected(pytester, *options, "--lf")
     assert "[attention.output-" in failed and failed.endswith("-part9]")
+
+
+@pytest.mark.slow
+def test_a_law_of_a_core_clause_that_has_nothing_to_judge_is_skipped(pytester):
+    pytester.makepyfile(
+        test_mine="""
+        from attnspec import assume, law
+        from attnspec.attention import attention_cases
+
+        @law("attention.output", attention_cases())
+        def test_huge(attend, case):
+            assume(case.keys > 10**6)
+            attend.assert_agrees(case)
+        """
+    )
+    pytester.runpytest_subprocess().assert_outcomes(skipped=1)

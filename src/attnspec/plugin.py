@@ -168,7 +168,7 @@ class LawItem(pytest.Item):
         if result.status != "pass":
             # One law of a clause may find nothing to do where its siblings judge.
             is_open = result.status == "inconclusive" or self.candidate.is_a_whole_clause(self.laws)
-            if result.needed and (is_open or clause(result.clause).core):
+            if result.needed and (is_open or (result.rejected and clause(result.clause).core)):
                 raise AuditError(f"{result.clause} is undecided: {result.detail}")
             pytest.skip(f"{result.status}: {result.detail}")
 
