@@ -124,14 +124,14 @@ OTHER_KERNELS = {
 
 
 def gallery_kernels():
-    """Each right kernel of the gallery, without its signature."""
+    """Each right kernel of the gallery, without its signature. The rest differ only in what they refuse."""
     from gallery import entries
 
     def call(kernel, q, k, v, causal):
         starts = {f"{name}_starts": torch.tensor([0, x.shape[2]]) for name, x in (("query", q), ("key", k))}
         return kernel(q, k, v, causal=causal, **starts).run()[0]
 
-    right = [entry for entry in entries("attention") if entry.fault is None]
+    right = [entry for entry in entries("attention") if "/correct.py:" in entry.target]
     kernels = {e.name: partial(call, e.subject.kernel) for e in right if hasattr(e.subject, "kernel")}
     return kernels | {"torch_math": OTHER_KERNELS["sdpa math"]}
 
