@@ -6,6 +6,7 @@ from torch import nn
 
 import attnspec
 from attnspec import AuditError
+from attnspec.core.contract import SPARE_RESULTS
 from attnspec.core.reasons import Source
 from attnspec.impl.attention import attention
 from gallery.attention import probing, signatures
@@ -227,3 +228,22 @@ def test_a_window_that_is_read_only_under_the_causal_rule_is_spelt_as_it_is_read
         return attention(q, k, v, (back >= 0) & (back < window_size))
 
     assert bound(local, **QUICK).conventions["window"] == "size"
+
+
+def test_a_dropout_layer_may_be_a_required_argument():
+    def attend(q, k, v, dropout):
+        weights = (q @ k.mT / q.size(-1) ** 0.5).softmax(-1)
+        return (weights if dropout is None else dropout(weights)) @ v
+
+    assert bound(attend, **QUICK).conventions["dropout"] == "layer"
+    assert check_clause(attend, "attention.dropout", **QUICK).status == "pass"
+
+
+def test_the_verdict_line_owns_up_to_a_result_that_was_not_judged():
+    def with_weights(q, k, v):
+        return attention(q, k, v, return_weights=True)
+
+    def with_scores(q, k, v):
+        return attention(q, k, v), q @ k.mT
+
+    assert [bound(f, **QUICK).caveats for f in (with_weights, with_scores)] == [[], [SPARE_RESULTS]]

@@ -214,3 +214,10 @@ def test_options_that_it_refuses_together_are_judged_apart(sees, verdict):
         return m.attend(x, keep=triangle if is_causal else mask)
 
     assert audit(with_forward(forward), effort="quick").verdict == verdict
+
+
+def test_the_verdict_line_owns_up_to_a_result_that_was_not_judged():
+    assert bound(with_forward(lambda m, x: (m.attend(x), x))).caveats == [
+        "not all that it returns was judged"
+    ]
+    assert bound(Bare()).caveats == []

@@ -6,6 +6,8 @@ from typing import Any
 from attnspec.core.limits import Limit
 from attnspec.core.reasons import Reason
 
+SPARE_RESULTS = "not all that it returns was judged"  # a caveat
+
 
 @dataclass(frozen=True)
 class Choice:

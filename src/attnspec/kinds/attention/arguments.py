@@ -35,7 +35,7 @@ def spell(inputs: Inputs, signature: Signature, conventions: Conventions, device
     if asked.keys() - roles.keys():
         raise Rejected(signature.absence)
     given: dict[str, Any] = {name: None for name, value in signature.defaults.items() if value is REQUIRED}
-    given |= {roles[role]: value for role, value in implied(inputs, signature).items()}
+    given |= {roles[role]: value for role, value in implied(inputs, signature, conventions).items()}
     for role, value in (tensors(inputs, conventions) | asked).items():
         field = "bias" if role == "mask" and inputs.mask is None else role
         is_tensor = isinstance(value, Tensor)
@@ -68,13 +68,13 @@ def longest(lengths: Tensor | None, x: Tensor) -> int:
     return x.shape[2] if lengths is None else int(lengths.max())
 
 
-def implied(inputs: Inputs, signature: Signature) -> Arguments:
+def implied(inputs: Inputs, signature: Signature, conventions: Conventions) -> Arguments:
     """What a subject is told if it asks: facts about the shapes, and that an option is off."""
     heads, kv_heads, width = inputs.q.shape[1], inputs.k.shape[1], inputs.q.shape[3]
     form = inputs.form
     facts: Arguments = {
         "causal": False,
-        "dropout": 0.0,
+        "dropout": None if conventions["dropout"] == "layer" else 0.0,
         "training": form.training and "dropout" in signature.roles,  # else it has a rate of its own
         "seed": form.seed,
         "gqa": heads != kv_heads,

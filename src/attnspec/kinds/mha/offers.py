@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import combinations
 
-from attnspec.core.contract import Offer
+from attnspec.core.contract import SPARE_RESULTS, Offer
 from attnspec.core.errors import Misshapen
 from attnspec.core.reasons import Reason, Source, absent, by_fit, gap
 from attnspec.infer.attempt import attempt, nearest
@@ -108,6 +108,12 @@ def try_the_rest(subject: MultiHead, case: MhaCase) -> None:
         limits.refuse("lengths", because=gap("its padding goes through its padding mask alone"))
     elif limit := limits.against(["lengths"]):
         limits.refuse("padding", because=limit.because)
+
+
+def note_spare_results(subject: MultiHead, case: MhaCase) -> None:
+    returned = attempt(lambda: len(subject.results(case, subject.scene(case), None, SLOW)), case)
+    if "weights" not in subject.roles and returned.otherwise(0) > 1:
+        subject.caveats.append(SPARE_RESULTS)
 
 
 def feature_of_mask(subject: MultiHead) -> str:

@@ -47,6 +47,7 @@ def probed(thing: Any, options: Options, causal: Reason | None = None) -> MultiH
         return probed(thing, options, inherited)
     settle_architecture(subject, anchor)
     offers.list_offers(subject)
+    offers.note_spare_results(subject, anchor)
     subject.notes[:0] = [described(subject.formula)] if subject.formula else []
     for path, part in reversed(subject.parts.items()):
         assert part.formula

@@ -116,16 +116,18 @@ def candidate_cases(attend: Attend, batch: int, heads: int) -> Iterator[Attentio
         forms = [{"mask_encoding": how, "mask_axes": axes, "bias_axes": axes} for how, axes in spellings]
     variants: list[tuple[dict[str, Any], dict[str, Any]]] = [({}, {})]
     variants += [(neutral, form) for form in forms if neutral]
-    windows = attend.conventions.candidates("window") if "window" in required else [None]
-    calls = list(product(SIZES, DTYPES, variants, windows))
+    spelt = [name for name in ("window", "dropout") if name in required]
+    readings = [
+        dict(zip(spelt, each, strict=True)) for each in product(*map(attend.conventions.candidates, spelt))
+    ]
+    calls = list(product(SIZES, DTYPES, variants, readings))
     if "causal" in attend.roles:  # last, since a subject that takes any other call is not always causal
         calls += [
-            (size, dtype, (always | {"causal": True}, form), w) for size, dtype, (always, form), w in calls
+            (size, dtype, (always | {"causal": True}, form), r) for size, dtype, (always, form), r in calls
         ]
-    for (queries, keys, width), dtype, (always, form), window in calls:
+    for (queries, keys, width), dtype, (always, form), reading in calls:
         attend.limits.always = always
-        if window:
-            attend.conventions["window"] = window
+        attend.conventions.update(reading)
         sizes = {"queries": None if queries == keys else queries, "keys": keys, "width": width}
         case = AttentionCase(
             batch=batch, kv_heads=heads, dtype=dtype, scores="zero", values="normal", **sizes, **form

@@ -1,5 +1,6 @@
 """Finds the weights and the log-sum-exp among the returned tensors, by their shapes."""
 
+from attnspec.core.contract import SPARE_RESULTS
 from attnspec.core.reasons import absent, gap
 from attnspec.infer.attempt import attempt
 from attnspec.kinds.attention import layouts
@@ -12,6 +13,9 @@ LSE_LAYOUTS = ("BHL", "BLH", "BHLD", "BLHD", "HT", "TH", "BL", "BLD", "HL", "LH"
 def locate_extras(attend: Attend, anchor: AttentionCase) -> None:
     for returns in ("weights", "lse", "weights lse"):
         locate(attend, anchor.but(returns=returns, scores="normal"))
+    returned = attempt(lambda: len(attend(anchor.inputs()).returned.tensors), anchor).otherwise(0)
+    if returned > max(map(len, attend.slots.values())):
+        attend.caveats.append(SPARE_RESULTS)
 
 
 def locate(attend: Attend, case: AttentionCase) -> None:
