@@ -117,7 +117,7 @@ def deep():
 
 
 def jax():
-    seconds, _ = run("-m", "attnspec", "audit", "jax.nn:dot_product_attention", status=1)
+    seconds, _ = run("-m", "attnspec", "audit", "jax.nn:dot_product_attention")
     yield "JAX's attention / a minute", seconds, 60, "≤", 1
 
 
