@@ -14,11 +14,12 @@ from statistics import median
 
 from attnspec.core.kind import kinds
 from attnspec.core.subject import Subject
-from attnspec.diagnose.grouping import causes, verdict_of
+from attnspec.diagnose.grouping import causes, verdict_of, with_equal_messages_joined
 from attnspec.loading.discovery import discover, laws_for
 from attnspec.report.model import Check, by_clause
 from attnspec.run.check import check
 from attnspec.run.inline import like_a_worker
+from attnspec.run.rivals import with_broken_promises
 from attnspec.search.covering import generate
 from benchmarks.catch import entry_named
 from gallery import entries
@@ -66,9 +67,13 @@ def judged(asked, kind, name):
     subject = bound(entry)
     with like_a_worker():
         checks = undiagnosed(subject, laws, asked.cache and asked.cache / f"{kind}-{name}.json")
-        groups = list(causes([found for found in checks if found.status == entry.expect], laws, subject))
-        escaped = failure_outside([boundary for boundary, _ in groups], subject, entry)
-    leaders = [leader for _, (leader, *_) in groups]
+        checks = [one for one in with_broken_promises(checks, laws, subject) if one.status == entry.expect]
+        groups = list(causes(checks, laws, subject))
+        done = {one.clause: one for _, group in groups for one in group}
+        is_bounded = len(done) == len(checks)  # an error or a broken promise has no boundary
+        escaped = is_bounded and failure_outside([boundary for boundary, _ in groups], subject, entry)
+    checks = with_equal_messages_joined([done.get(one.clause, one) for one in checks])
+    leaders = [one for one in checks if not one.same_cause_as]
     grades = {LABELS[kind, name].grade(leader.diagnosis) for leader in leaders} | {escaped and "wrong"}
     grade = next((grade for grade in ("wrong", "right") if grade in grades), "uninformative")
     scripts = [] if asked.no_reproducers else [outcome(entry, leader) for leader in leaders]

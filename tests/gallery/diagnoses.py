@@ -23,7 +23,11 @@ class Label(NamedTuple):
         sentences = re.split(r"(?<=\.) (?=[A-Z])", diagnosis) if diagnosis else []
         claims = [sentence for sentence in sentences if not sentence.startswith("It fails ")]
         boundary = " ".join(sentence for sentence in sentences if sentence.startswith("It fails only"))
-        if not all(says(self.cause, claim) or says(self.place, claim) for claim in claims):
+        # The audit has shown such a sentence true by running the failed laws again under that setting.
+        unproved = [
+            claim for claim in claims if not claim.startswith(("It is right with", "If that is intended"))
+        ]
+        if not all(says(self.cause, claim) or says(self.place, claim) for claim in unproved):
             return "wrong"
         found = any(says(self.cause, claim) for claim in claims) or says(self.trigger, boundary)
         return "right" if found else "uninformative"

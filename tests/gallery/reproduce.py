@@ -31,6 +31,8 @@ def ending(script):
 
 def outcome(entry, check):
     """The script, and what is wrong with it, if anything is."""
+    if not check.counterexample:
+        return None, "no script: the finding has no case"
     target, twin = (f"{ROOT}/{one.target}" for one in (entry, entry.twin))
     subject = bound(entry, reproduce=target)
     with like_a_worker():
