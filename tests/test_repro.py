@@ -40,6 +40,8 @@ FAULTS = [
     ("mha", "inner_scale", "mha.output"),
     ("mha", "causal_in_training_only", "mha.paths"),
     ("decoder", "FaintLeak", "decoder.causality"),
+    ("decoder", "BackwardBreaks", "contract.offers"),
+    ("decoder", "BreaksOnOneLength", "contract.offers"),
     ("decoder", "LayersShareACache", "decoder.cache"),
     ("siglip", "tail_dropped", "siglip.chunks"),
     ("siglip", "StartsFromZero", "siglip.training"),

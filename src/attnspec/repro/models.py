@@ -16,6 +16,7 @@ class Models:
     def __init__(self, program: Program, kind: "Reproducing") -> None:
         self.program, self.kind, self.subject, self.fresh = program, kind, kind.subject, kind.fresh
         self.states: dict[str, dict[str, Any]] = {}  # of each copy in the script
+        self.copies: dict[str, nn.Module] = {}
 
     def name(self, callee: Any) -> str | None:
         """The script's name for `callee`, or None if its results count as constants."""
@@ -31,7 +32,7 @@ class Models:
                 moves += dtypes
             copied = f"copy_of({place('subject', path)})" + "".join(f".to({to})" for to in moves)
             program.call_it(callee, name := program.define("model", copied))
-            self.states[name] = self.numbers(origin)
+            self.copies[name], self.states[name] = callee, self.numbers(origin)
             for at, weight in self.kind.weights(callee).items():
                 if is_lazy(dict(origin.named_parameters()).get(at, weight)):
                     program.do(f"{place(name, at)}.materialize({tuple(weight.shape)})")
@@ -46,6 +47,13 @@ class Models:
                 program.do(f"{place(name, path)} = {plain(value)}")
                 known[path] = value
         return name
+
+    def name_weights(self) -> None:
+        """A backward pass may ask for the gradients of those that the script did not have to write."""
+        for name, module in self.copies.items():
+            for path, weight in module.named_parameters():
+                if not self.program.knows(weight):
+                    self.program.call_it(weight, place(name, path))
 
     def origin(self, module: nn.Module) -> tuple[str, nn.Module]:
         """The part of the subject that `module` is a copy of: a block's attention is also judged alone."""

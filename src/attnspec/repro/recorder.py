@@ -142,6 +142,7 @@ class Recorder(Monitor):
     ) -> Tensors:
         program = self.program
         with self.tracer.paused():
+            self.models.name_weights()
             if not all(map(program.knows, outputs + leaves)):
                 return run()
             for flow in upstream:

@@ -188,7 +188,8 @@ class Decode(ModuleSubject):
     def call(
         self, case: DecoderCase, inputs: Inputs, module: nn.Module, *, grad: bool = False, **caching: Any
     ) -> Result:
-        if not caching and (length := inputs.tokens.shape[1]) not in self.lengths:
+        # A law may cut its case to any length. The case's own was chosen, perhaps to show an accident.
+        if not caching and (length := inputs.tokens.shape[1]) != case.length and length not in self.lengths:
             raise Rejected(by_fit(f"it takes no {length} tokens"))
         inputs = self.completed(case, inputs)
         tokens, keywords = self.placed(inputs.tokens), self.keywords(inputs, **caching)
