@@ -46,8 +46,8 @@ NAMES = {
     "scale": "scale softmax_scale sm_scale scaling qk_scale scale_factor attn_scale",
     "held_scale": "temperature scale_attn",
     "softcap": "softcap soft_cap logit_cap logits_soft_cap logit_softcap attn_logit_softcapping",
-    "sinks": "sinks sink s_aux learnable_sink sink_logits attention_sinks attention_sink attn_sinks attn_sink "
-    "sink_bias",
+    "sinks": "sinks sink s_aux learnable_sink sink_logits attention_sinks attention_sink attn_sinks "
+    "attn_sink sink_bias",
     # Heads
     "gqa": "enable_gqa",
     "heads": "num_heads n_heads n_head nheads nhead heads q_num_heads num_attention_heads num_head "
