@@ -79,7 +79,7 @@ def right_kernel():
 
 def kernel():
     baseline = import_torch() + inside("flash_attention_rule")
-    yield "right kernel / flash-attention's rule", right_kernel(), baseline, "≤", 0.5
+    yield "right kernel / flash-attention's rule", right_kernel(), baseline, "≤", 0.4
 
 
 def faulty():
