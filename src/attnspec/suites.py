@@ -101,5 +101,6 @@ class Candidate:
 
     def is_a_whole_clause(self, laws: list[Law]) -> bool:
         """Whether one test of these laws is all the testing that their clause gets."""
-        siblings = [law for law in self.laws if law.clause == laws[0].clause]
+        known = {law.name: law for law in (*self.laws, *laws)}  # pytest may collect one that no audit loads
+        siblings = [law for law in known.values() if law.clause == laws[0].clause]
         return len(laws) == sum(len(law.parts(self.options.effort)) for law in siblings)
