@@ -34,3 +34,7 @@ def overlaps(place: FrameSummary, node: ast.expr) -> bool:
         (place.end_lineno or 0, place.end_colno or sys.maxsize),
     )
     return start < (node.end_lineno or 0, node.end_col_offset or 0) and (node.lineno, node.col_offset) < end
+
+
+def starts_in(place: FrameSummary, node: ast.expr) -> bool:
+    return overlaps(place, node) and (place.lineno or 0, place.colno or 0) >= (node.lineno, node.col_offset)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from attnspec.core.cases import Case
 from attnspec.core.errors import Discard, Rejected, Undecided
 from attnspec.core.trial import trial
-from attnspec.repro.conditions import conditions_of, overlaps
+from attnspec.repro.conditions import conditions_of, overlaps, starts_in
 from attnspec.repro.program import Unwritable
 from attnspec.repro.recorder import Recorder, Stopped
 from attnspec.repro.script import guarded, unless_refused
@@ -107,6 +107,8 @@ def question_behind(failure: AssertionError, recorder: Recorder, replay: Replay)
         ending = ending_of(Recorder(recorder.kind, recorder.case, interrupt_at=number), replay)
         if isinstance(ending, Interrupted):
             asked = traceback.extract_tb(ending.__traceback__)[-2]  # the last is the tracer
-            if asked.filename == failed.filename and any(overlaps(asked, one) for one in conditions):
+            # Some versions of pytest give the message the place of the whole assert. Messages test no truth.
+            is_within = overlaps if isinstance(question.answer, bool) else starts_in
+            if asked.filename == failed.filename and any(is_within(asked, one) for one in conditions):
                 return question
     return None
