@@ -9,6 +9,7 @@ from attnspec import AuditError
 from attnspec.core.contract import SPARE_RESULTS
 from attnspec.core.reasons import Source
 from attnspec.impl.attention import attention
+from gallery import entries
 from gallery.attention import probing, signatures
 from gallery.attention.correct import varlen
 from gallery.attention.kernels import Eager
@@ -247,3 +248,10 @@ def test_the_verdict_line_owns_up_to_a_result_that_was_not_judged():
         return attention(q, k, v), q @ k.mT
 
     assert [bound(f, **QUICK).caveats for f in (with_weights, with_scores)] == [[], [SPARE_RESULTS]]
+
+
+@pytest.mark.slow
+def test_a_broken_promise_keeps_the_named_cause_behind_it():
+    entry = next(entry for entry in entries("attention") if entry.name == "bool_mask_added")
+    diagnosis = attnspec.audit(entry.subject, **QUICK).findings[0].check.diagnosis
+    assert "--set mask=additive" in diagnosis and "boolean mask is added" in diagnosis

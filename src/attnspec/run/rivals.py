@@ -62,8 +62,8 @@ def with_broken_promises(checks: list[Check], laws: list[Law], subject: Subject)
     passing = [one for one in failing if one.status == "fail" and statuses[one.clause] == "pass"]
     if not passing:
         return checks
-    leader = min(passing, key=lambda one: ("law" not in (one.counterexample or {}), size_of(one)))
-    [leader] = diagnose([leader], laws, subject)
+    leaders = [one for one in diagnose(passing, laws, subject) if not one.same_cause_as]
+    leader = min(leaders, key=lambda one: ("law" not in (one.counterexample or {}), size_of(one)))
     cause = " ".join(filter(None, (broken_promise(subject, rival), leader.diagnosis)))
 
     def joined(one: Check) -> Check:
