@@ -124,14 +124,14 @@ OTHER_KERNELS = {
 
 
 def gallery_kernels():
-    """Each right kernel of the gallery, without its signature. The rest differ only in what they refuse."""
+    """Each right kernel of the gallery, without its signature."""
     from gallery import entries
 
     def call(kernel, q, k, v, causal):
         starts = {f"{name}_starts": torch.tensor([0, x.shape[2]]) for name, x in (("query", q), ("key", k))}
         return kernel(q, k, v, causal=causal, **starts).run()[0]
 
-    right = [entry for entry in entries("attention") if "/correct.py:" in entry.target]
+    right = [entry for entry in entries("attention") if entry.fault is None]
     kernels = {e.name: partial(call, e.subject.kernel) for e in right if hasattr(e.subject, "kernel")}
     return kernels | {"torch_math": OTHER_KERNELS["sdpa math"]}
 
@@ -142,6 +142,8 @@ def distinct_outputs(kernels, q, k, v, causal):
     for name, kernel in kernels.items():
         if name == "half_only" and (q.element_size() > 2 or q.shape[2] % 32 or k.shape[2] % 32):
             continue
+        if name == "sizes_need_the_flag" and not causal and (q.shape[2] != k.shape[2] or q.shape[3] > 64):
+            continue  # it refuses these
         output = kernel(q, k, v, causal)
         if not any(torch.equal(output, other) for other in seen):
             seen.append(output)
