@@ -52,15 +52,14 @@ class Candidate:
 
     @cached_property
     def thing(self) -> Any:
-        import torch
-
         from attnspec.core.defaults import their_defaults
+        from attnspec.run.bind import seed
 
         subject = self.entry.subject
         with self.at_home(), their_defaults():
-            torch.default_generator.manual_seed(self.options.seed % 2**63)
+            seed(self.options)
             thing = load(subject) if isinstance(subject, str) else subject
-            torch.default_generator.manual_seed(self.options.seed % 2**63)  # the weights that `bind` builds
+            seed(self.options)  # the weights that `bind` builds
             return instantiate(thing)
 
     @cached_property

@@ -10,11 +10,11 @@ from attnspec.core.choices import Conventions
 from attnspec.core.compare import Bounded
 from attnspec.core.options import Options
 from attnspec.kinds.attention import values
-from attnspec.kinds.attention.arguments import lengths_of
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.attention.oracle import Forward, Upstream
+from attnspec.kinds.attention.spelling import lengths_of
 from attnspec.kinds.attention.subject import Attend
 from attnspec.kinds.attention.traces import exactly, inputs_of_trace
 from attnspec.kinds.siglip.cases import SiglipCase

@@ -12,8 +12,7 @@ from attnspec.kinds.attention.inputs import Inputs
 from attnspec.kinds.attention.layouts import arrange, with_axes
 from attnspec.kinds.attention.options import OPTIONS
 from attnspec.kinds.attention.signature import Signature
-from attnspec.kinds.attention.spelling import Arguments
-from attnspec.kinds.attention.spelling import lengths_of as lengths_of
+from attnspec.kinds.attention.spelling import Arguments, lengths_of
 from attnspec.kinds.attention.strides import placed
 
 OFF = {role: option.off for option in OPTIONS.values() for role in option.roles}

@@ -18,7 +18,7 @@ from attnspec.frameworks.detect import Bridge
 from attnspec.inside.history import drop_history
 from attnspec.inside.weights import fill_unset
 from attnspec.kinds.attention import layouts, values
-from attnspec.kinds.attention.arguments import lengths_of, parameter_of, spell, strides_for
+from attnspec.kinds.attention.arguments import parameter_of, spell, strides_for
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.cases import CONTEXT, AttentionCase
 from attnspec.kinds.attention.inputs import Inputs
@@ -26,6 +26,7 @@ from attnspec.kinds.attention.options import IMPLIES, OPTIONS, Option
 from attnspec.kinds.attention.oracle import Upstream
 from attnspec.kinds.attention.rows import CHOSEN_ROWS, assert_rows_within, telling_rows
 from attnspec.kinds.attention.signature import read_signature
+from attnspec.kinds.attention.spelling import lengths_of
 from attnspec.kinds.attention.strides import placed
 
 LAYOUTS = (*layouts.PADDED, *layouts.MERGED, *layouts.PACKED)
