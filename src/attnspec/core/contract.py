@@ -34,6 +34,14 @@ class Offer:
     certain: bool = False  # there is one way to ask for it, so our call cannot be what is wrong
 
 
+@dataclass(frozen=True)
+class Layer:
+    """What was found inside the attention layers that are alike."""
+
+    name: str  # such as layers.{0,1}.attn
+    facts: tuple[tuple[str, str], ...]  # each with its label
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contract:
     kind: str
@@ -48,4 +56,5 @@ class Contract:
     unexercised: tuple[str, ...]  # parameters that stay at their defaults
     caveats: tuple[str, ...]
     notes: tuple[str, ...]
+    layers: tuple[Layer, ...]
     form: object  # what else its kind needs in order to call it

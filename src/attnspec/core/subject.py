@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 from attnspec.core import device
 from attnspec.core.cases import Case
 from attnspec.core.choices import Conventions, Roles
-from attnspec.core.contract import Choice, Contract, Offer, Sizes
+from attnspec.core.contract import Choice, Contract, Layer, Offer, Sizes
 from attnspec.core.errors import AuditError, Discard
 from attnspec.core.limits import Limit, Limits
 from attnspec.core.options import DTYPES, Options, require_one_of
@@ -38,6 +38,7 @@ class Subject:
         self.unexercised: list[str] = []
         self.caveats: list[str] = []  # what the verdict does not cover, for the verdict's own line
         self.notes: list[str] = []  # anything else that the reader of a report should know
+        self.found_layers: list[Layer] = []
         self.read_settings()
         self.leave_out_dtypes()
 
@@ -81,6 +82,7 @@ class Subject:
             unexercised=tuple(self.unexercised),
             caveats=tuple(self.caveats),
             notes=tuple(self.notes),
+            layers=tuple(self.found_layers),
             form=self.form(),
         )
 
@@ -100,7 +102,7 @@ class Subject:
             self.limits.restrict(sizes.name, sizes.taken, sizes.because)
         self.offers, self.plain = list(contract.offers), contract.plain
         self.unexercised, self.caveats = list(contract.unexercised), list(contract.caveats)
-        self.notes = list(contract.notes)
+        self.notes, self.found_layers = list(contract.notes), list(contract.layers)
         self.take_form(contract.form)
 
     def form(self) -> object:

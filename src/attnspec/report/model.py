@@ -52,6 +52,7 @@ class Profile:
     caveats: list[str] = field(default_factory=list)  # what the verdict does not cover
     partial: bool = False  # the audit was interrupted
     notes: list[str] = field(default_factory=list)
+    layers: dict[str, dict[str, str]] = field(default_factory=dict)  # what was found in each distinct one
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, str] = field(default_factory=dict)
 

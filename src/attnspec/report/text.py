@@ -61,6 +61,7 @@ def coverage(report: Report) -> dict[str, dict[str, str]]:
     remarks = {clause_id: detail for clause_id, detail in details(report, "pass").items() if detail}
     return {
         **expectations(report),
+        **{f"Attention in {name}": facts for name, facts in report.layers.items()},
         "Conventions": {name: value + sources.get(name, "") for name, value in report.conventions.items()},
         "Limits": grouped(report.limits | remarks),
         "Refused": {c.clause: refused_share(c) for c in report.checks if c.status == "pass" and c.rejected},

@@ -124,6 +124,7 @@ def profile_of(subject: Subject) -> Profile:
         unexercised={"parameters": list(contract.unexercised)},
         caveats=list(contract.caveats),
         notes=list(contract.notes),
+        layers={layer.name: dict(layer.facts) for layer in contract.layers},
         versions={
             "python": platform.python_version(),
             "torch": str(torch.__version__),
