@@ -6,7 +6,7 @@ from typing import Any
 
 from attnspec.core.clauses import clause
 from attnspec.report.model import Report
-from attnspec.report.text import LARGEST_MATRIX, coverage, facts, obstacles, plain, scope, summary
+from attnspec.report.text import LARGEST_MATRIX, coverage, facts, lines, obstacles, plain, scope, summary
 
 Matrix = list[list[float]]
 
@@ -61,5 +61,6 @@ def to_html(report: Report) -> str:
         coverage={"To reach a verdict": obstacles(report), **coverage(report)},
         clause=clause,
         facts=facts,
+        lines=lines,
         heat_maps=heat_maps,
     )

@@ -28,6 +28,7 @@ class Check:
     counterexample: dict[str, Any] | None = None
     diagnosis: str | None = None
     location: list[str] = field(default_factory=list)  # file:line in the subject, the likeliest first
+    source: list[dict[str, Any]] = field(default_factory=list)  # for each of those: file, cell, line and text
     same_cause_as: str | None = None  # the clause whose counterexample stands for this one too
     expected_failure: str | None = None  # the reason that the user gave
     reproducer: str | None = None  # a script that fails while the fault is there

@@ -1,6 +1,7 @@
 """The report for a terminal. Text from the subject is only ever `Text`, never markup."""
 
 import io
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -9,10 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from attnspec.core.clauses import clause
-from attnspec.report.model import STATUSES, Finding, Report, refused_share
+from attnspec.report.model import STATUSES, Check, Finding, Report, refused_share
 
 COLOURS = {"conforms": "green", "violates": "red", "fail": "red", "hazard": "yellow"}
 LARGEST_MATRIX = 8  # keys or queries
+MOST_LINES = 3  # of source, for one finding
 
 
 def render(report: Report) -> RenderableType:
@@ -97,7 +99,7 @@ def grouped(rows: dict[str, str]) -> dict[str, str]:
 
 
 def section(title: str, rows: dict[str, str]) -> list[RenderableType]:
-    return [Text(f"\n{title}", "bold"), table(rows)] if rows else []
+    return [Text.assemble("\n", plain(title), style="bold"), table(rows)] if rows else []
 
 
 def table(rows: dict[str, str]) -> RenderableType:
@@ -116,10 +118,30 @@ def finding(found: Finding) -> RenderableType:
         (f"  {check.clause}", "bold"),
         f"  {clause(check.clause).title}",
     )
-    parts: list[RenderableType] = [heading, table(facts(found))]
+    parts: list[RenderableType] = [heading]
+    for place, text in lines(check).items():
+        # A path is never folded into a column, so that a terminal can make a link of it.
+        row = Text("  ").join([Text.assemble(plain(place), style="bold"), plain(text)])
+        parts.append(Padding(row, (0, 0, 0, 2), expand=False))
+    parts.append(table(facts(found)))
     if matrices := (check.counterexample or {}).get("attention"):
         parts += side_by_side(matrices)
     return Group(*parts)
+
+
+def lines(check: Check) -> dict[str, str]:
+    """The places in the subject's source that a finding points at, each with its text."""
+    quoted = {place_of(quote): quote["text"] for quote in check.source[:MOST_LINES]}
+    return quoted or dict.fromkeys(check.location[:MOST_LINES], "")
+
+
+def place_of(quote: dict[str, Any]) -> str:
+    file = Path(quote["file"])
+    if file.is_relative_to(Path.cwd()):
+        file = file.relative_to(Path.cwd())
+    if quote["cell"]:
+        return f"{file}, cell {quote['cell']}, line {quote['line']}"
+    return f"{file}:{quote['line']}" if quote["line"] else quote["file"]
 
 
 def facts(found: Finding) -> dict[str, str]:
@@ -127,7 +149,6 @@ def facts(found: Finding) -> dict[str, str]:
     rows = {
         "cause": check.diagnosis or "",
         "found": check.detail,
-        "where": ", ".join(check.location),
         "also breaks": ", ".join(found.also_breaks),
     }
     rows["case"] = ", ".join(f"{name}={value!r}" for name, value in example.get("case", {}).items())

@@ -12,6 +12,7 @@ from attnspec.core.defaults import our_defaults, without_autocast
 from attnspec.core.errors import AlwaysBreaks, owning_our_errors
 from attnspec.core.options import Options
 from attnspec.diagnose.grouping import diagnose
+from attnspec.diagnose.lines.quoting import quoted
 from attnspec.loading.discovery import laws_for
 from attnspec.report.model import Check, Profile, by_clause
 from attnspec.repro import with_reproducers
@@ -41,7 +42,9 @@ def report_on(error: AlwaysBreaks) -> tuple[Profile, list[Check]]:
         detail=f"on every call, it {reason.text}",
         location=[reason.place] * bool(reason.place),
     )
-    return Profile(kind=error.kind, notes=["It took no call, so no other clause was checked."]), [finding]
+    return Profile(kind=error.kind, notes=["It took no call, so no other clause was checked."]), [
+        quoted(finding)
+    ]
 
 
 def run_inline(thing: Any, options: Options) -> tuple[Profile, list[Check]]:

@@ -1,0 +1,1 @@
+"""Points a finding at lines of the subject's source."""
