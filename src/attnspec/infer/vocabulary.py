@@ -1,6 +1,7 @@
 """The names that people give to things. Each kind says which of these concepts its roles are."""
 
 import re
+from itertools import pairwise
 
 NAMES = {
     # Tensors
@@ -131,6 +132,53 @@ NAMES = {
     "adding_word": "additive",
     "heads_word": "attention attn mha mhsa transformer qkv query head heads",
     "other_mixer_word": "mamba ssm rwkv retention hyena performer deltanet linearattention linearattn gla",
+    # Rotary declarations. A "bare" name counts only on a rotary part, or beside other rotary fields.
+    "rotary_part": "rope rotary rotary_emb rotary_embedding rotary_pos_emb",
+    "rotary_config": "model_args hparams",
+    "rotary_parameters": "rope_parameters rope_scaling rope_adjustments",
+    "base_word": "theta base",
+    "bare_base": "theta base",
+    "rotary_type": "rope_type type rope_scaling_type",
+    "rotary_factor": "factor scaling_factor scale_factor rope_scaling_factor rope_factor rope_scale_factor",
+    "rotary_divisor": "rope_condense_ratio interpolation_factor interpolate_factor",
+    "rotary_gain": "attention_factor",
+    "original_context": "original_max_position_embeddings original_max_seq_len original_seq_len "
+    "initial_context_length old_context_len",
+    "longest_context": "max_position_embeddings max_seq_len",
+    "yarn_fast": "beta_fast ntk_beta rope_ntk_beta",
+    "yarn_slow": "beta_slow ntk_alpha rope_ntk_alpha",
+    "yarn_turned_mscale": "mscale",
+    "llama3_fast": "high_freq_factor rope_high_freq_factor",
+    "llama3_slow": "low_freq_factor",
+    "other_scheme_field": "truncate short_factor long_factor short_mscale long_mscale alpha use_scaled_rope "
+    "mrope_section mrope_interleaved interleaved llama_4_scaling_beta finetuned",
+    "bare_scheme_field": "type factor scaling_factor scale_factor alpha",
+    "scheme_word": "ntk yarn xpos longrope",
+    "stretch_word": "scale scaled scaling factor ratio alpha rescale learned learnable multiplier",
+    "grid_word": "vision visual image video spatial axial grid 2d 3d nd",
+    "rotary_count": "rotary_dim rotary_ndims rope_dim rot_dim qk_rope_head_dim rope_n_elem rotary_emb_dim",
+    "rotary_fraction": "partial_rotary_factor rotary_pct rotary_percentage rope_pct rotary_emb_fraction",
+    "neighbours_switch": "rotary_interleaved rotary_emb_interleaved rope_interleaved rope_traditional",
+    "bare_neighbours_switch": "interleaved traditional",
+    "halves_switch": "is_neox_style",
+    "regrouping_switch": "rope_interleave",
+    "other_rotary_switch": "use_mem_rope use_rotary_embedding use_rotary_embeddings use_rotary_emb "
+    "apply_rope",
+    "unturned_switch": "alibi use_alibi nope use_nope is_nope no_rope is_cross_attention cross_attention",
+    "unturned_word": "nope cross crossattention xattn",
+    "position_type": "position_embedding_type position_embeddings_type pos_emb_type pos_type",
+    "choice_word": "layer layers interval every pattern",
+    # Which layer is which
+    "any_layer_index": "layer_idx block_idx layer_id layer_index",
+    "layer_type": "rope_layer_type layer_type",
+    "layer_types": "layer_types",
+    "layer_pattern": "sliding_window_pattern global_attn_every_n_layers",
+    "local_word": "local sliding swa",
+    "local_switch": "is_sliding is_local is_local_attention",
+    "local_layers": "rope_indices",
+    "turned_layers": "no_rope_layers",  # despite its name, 1 marks a layer that turns
+    "scaled_layers": "rope_scaling_layers",
+    "layer_bases": "layer_rope_theta",
     # The rest
     "module": "module",
     "eps": "eps variance_epsilon",
@@ -146,3 +194,12 @@ def names(*concepts: str) -> tuple[str, ...]:
 def words_of(name: str) -> list[str]:
     """`CausalSelfAttention` and `causal_self_attention` have the same."""
     return [word.lower() for word in WORD.findall(name)]
+
+
+def has_word(name: str, *concepts: str) -> bool:
+    """Two neighbouring words also count as one, as in `RoPE`. A name with a "no" has only such a pair."""
+    words = words_of(name)
+    pairs = {first + second for first, second in pairwise(words)}
+    if {"non", "no", "not"}.isdisjoint(words):
+        return not pairs.union(words).isdisjoint(names(*concepts))
+    return any(pair.startswith("no") for pair in pairs.intersection(names(*concepts)))
