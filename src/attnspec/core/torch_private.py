@@ -49,7 +49,7 @@ def replace_children(shallow_copy: nn.Module, children: Mapping[str, nn.Module])
     shallow_copy._modules = {**shallow_copy._modules, **children}
 
 
-class Dispatching(TorchDispatchMode):
+class Dispatching(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Inside this, `dispatch` gets every operator, below autograd."""
 
     supports_higher_order_operators = True

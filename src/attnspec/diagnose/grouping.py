@@ -12,6 +12,8 @@ from attnspec.core.trial import trial
 from attnspec.diagnose.boundary import Boundary, Survey
 from attnspec.diagnose.diagnoser import diagnoser_for
 from attnspec.diagnose.faults import Symptom
+from attnspec.diagnose.lines.locating import locate
+from attnspec.diagnose.lines.quoting import quoted
 from attnspec.infer.attempt import attempt
 from attnspec.report.model import Check, size_of
 
@@ -34,7 +36,7 @@ class Failure:
 def diagnose(checks: list[Check], laws: list[Law], subject: Subject) -> list[Check]:
     """The checks in the same order. The first of each group gets the cause, and the rest point to it."""
     done = {check.clause: check for _, group in causes(checks, laws, subject) for check in group}
-    return with_equal_messages_joined([done.get(check.clause, check) for check in checks])
+    return with_equal_messages_joined([quoted(done.get(check.clause, check)) for check in checks])
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +83,10 @@ class Group:
         with trial(shown := type(leader.case).from_recipe(leader.example["case"])):
             example = leader.example | diagnoser_for(subject).illustrate(shown) | {"boundary": texts}
         diagnosis = " ".join(filter(None, (self.cause, where))) or None
+        suspects = locate(subject, leader.law, leader.case, self.boundary, general=leader.general)
+        location = list(dict.fromkeys([*leader.check.location, *suspects]))
         return [
-            replace(leader.check, diagnosis=diagnosis, counterexample=example),
+            replace(leader.check, diagnosis=diagnosis, counterexample=example, location=location),
             *(replace(f.check, diagnosis=diagnosis, same_cause_as=leader.check.clause) for f in others),
         ]
 

@@ -83,9 +83,9 @@ def is_unchanged(before: Tensor, now: Tensor) -> bool:
     return before.equal(now) or bool(((before == now) | (before.isnan() & now.isnan())).all())
 
 
-class Recorder(Dispatching):
+class Recorder(Dispatching):  # type: ignore[no-untyped-call]
     def __init__(self, thing: object, live: Iterable[Tensor], learnt: Mapping[str, Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         parts = thing.named_modules() if isinstance(thing, nn.Module) else ()
         self.paths = {part: path for path, part in parts}
         self.stack = [Call("", thing if isinstance(thing, nn.Module) else None)]

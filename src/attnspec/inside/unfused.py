@@ -23,7 +23,7 @@ def unfused(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return biased_product(*args, **kwargs)
     if (pieces := operator.decompose(*args, **kwargs)) is not NotImplemented:
         return pieces
-    if operator.name().startswith("aten::_scaled_dot_product") and (schema := schema_of(operator)):
+    if str(operator).startswith("aten._scaled_dot_product") and (schema := schema_of(operator)):
         with unrecorded():
             output, *rest = operator(*args, **kwargs)
         named = dict(zip((one.name for one in schema.arguments), args, strict=False)) | kwargs
