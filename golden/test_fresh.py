@@ -71,3 +71,10 @@ def test_decoder():
 def test_siglip():
     assert sympify(steps("siglip_single")["loss"]) == log(1 + exp(-2))
     assert sympify(steps("siglip_orthonormal")["loss"]) == log(2) + 2 * log(1 + exp(-10))
+
+
+def test_rotary():
+    assert steps("rotary_plain")["frequencies"] == ["1", "1/10", "1/100", "1/1000"]
+    assert steps("rotary_ntk")["frequencies"] == ["1", "1/20", "1/400", "1/8000"]
+    assert steps("rotary_yarn")["frequencies"] == ["1", "1/10", "9/1600", "1/8000"]
+    assert steps("rotary_halves")["turned_q"][0] == ["1", "2", "0", "-1"]

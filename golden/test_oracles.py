@@ -10,13 +10,19 @@ from attnspec.core.options import Options
 from attnspec.core.traces import traces
 from attnspec.decoder import mean_loss, row_losses
 from attnspec.golden.test_replay_mha import replayed
+from attnspec.infer.rotary import schemes
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.oracle import Upstream
 from attnspec.kinds.attention.traces import exactly, inputs_of_trace, with_shape_of_trace
+from attnspec.kinds.mha.oracle import Rotary
 from attnspec.kinds.siglip.traces import replay
 from attnspec.siglip import Loss, SiglipCase
 
 DECODER = traces("decoder")["decoder"]
+TURNS = {name: trace for name, trace in traces("rotary").items() if "pairing" in trace.options}
+SCHEMES = {name: trace for name, trace in traces("rotary").items() if "scheme" in trace.options}
+# Each value takes a few dozen float64 operations on numbers of about its own size.
+ROUNDOFF = 64 * torch.finfo(torch.float64).eps
 
 
 @pytest.mark.parametrize("trace", traces("attention"))
@@ -56,3 +62,26 @@ def test_the_cross_entropy_oracle_gives_the_trace(prefix, step, oracle):
     found = oracle(DECODER.steps["logits"], DECODER.inputs[f"{prefix}targets"].long(), torch.float64)
     assert found.bound.max() < torch.finfo(torch.float32).eps
     assert_within(found.value, Bounded(DECODER.steps[prefix + step], found.bound), step)
+
+
+@pytest.mark.parametrize("name", TURNS)
+def test_the_rotary_oracle_gives_the_trace(name):
+    options, inputs, steps = TURNS[name].options, TURNS[name].inputs, TURNS[name].steps
+    rotary = Rotary(options["pairing"], inputs["base"].item(), options["turned"])
+    q, k = (rotary.apply(inputs[role][None, None], inputs["positions"])[0, 0] for role in "qk")
+    for step, found in {"turned_q": q, "turned_k": k, "scores": q @ k.T}.items():
+        torch.testing.assert_close(found, steps[step], rtol=0, atol=ROUNDOFF * steps[step].abs().max())
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_scheme_gives_the_trace(name):
+    options, steps = dict(SCHEMES[name].options), SCHEMES[name].steps
+    numbers = {role: value.tolist() for role, value in SCHEMES[name].inputs.items()}
+    scheme, mscale, gain = options.pop("scheme"), numbers.pop("mscale", 1), 1.0
+    if scheme == "yarn":
+        gain = schemes.yarn_gain(numbers["factor"], mscale)
+    if scheme == "longrope":
+        gain = schemes.longrope_gain(numbers.pop("factor"), numbers.pop("context"))
+    frequencies = getattr(schemes, scheme)(**numbers, **options)
+    torch.testing.assert_close(frequencies, steps["frequencies"], rtol=ROUNDOFF, atol=0)
+    assert gain == pytest.approx(steps["gain"].item(), rel=ROUNDOFF, abs=0)

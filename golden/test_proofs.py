@@ -1,4 +1,4 @@
-"""The five laws hold for all real values at small sizes, and a near miss of each does not.
+"""The laws hold for all real values at small sizes, and a near miss of each does not.
 
 A claim returns expressions that must all be zero. A proof reduces each to 0 with its symbols still free.
 A refutation puts in fractions and finds one that is certainly not 0: failing to simplify would show nothing.
@@ -7,9 +7,9 @@ A refutation puts in fractions and finds one that is certainly not 0: failing to
 from functools import partial
 
 import pytest
-from sympy import Matrix, Rational, expand, fraction, symbols, together
+from sympy import Matrix, Rational, cos, exp, expand, fraction, sin, symbols, together
 
-from attnspec.golden import siglip
+from attnspec.golden import rotary, siglip
 from attnspec.golden.attention import attend, causal_mask
 from attnspec.golden.calculus import free_matrix
 from attnspec.golden.multihead import attend_by_heads, column_blocks
@@ -73,7 +73,37 @@ def flipping_a_label_negates_its_logit(negated=lambda logit: -logit):
     return differences
 
 
+HEADS = free_matrix("h", 2, 5)  # a query and a key, each with two pairs and a channel that stays
+FREQUENCIES = symbols("f g", real=True)
+I_AT, J_AT, SHIFT = symbols("i j n", real=True)
+
+
+def turned(row, position, pairing, plane=rotary.plane):
+    return rotary.turn(HEADS[row, :], [position], FREQUENCIES, pairing, plane=plane)
+
+
+def a_score_depends_on_the_distance_alone(pairings=(("halves",) * 2, ("neighbours",) * 2), direction=1):
+    def score(i, j, of_q, of_k):
+        return turned(0, i, of_q).dot(turned(1, direction * j, of_k))
+
+    differences = (score(I_AT + SHIFT, J_AT + SHIFT, *p) - score(I_AT, J_AT, *p) for p in pairings)
+    return [difference.rewrite(exp) for difference in differences]
+
+
+def turning_keeps_lengths(plane=rotary.plane):
+    rows = (turned(0, I_AT, pairing, plane) for pairing in rotary.PAIRINGS)
+    return [(row.dot(row) - HEADS[0, :].dot(HEADS[0, :])).rewrite(exp) for row in rows]
+
+
+def the_pairings_differ_by_an_order_of_channels(order=(0, 2, 1, 3, 4)):
+    as_halves = rotary.turn(HEADS[0, list(order)], [I_AT], FREQUENCIES, "halves")
+    return as_halves - turned(0, I_AT, "neighbours")[0, list(order)]
+
+
 LAWS = [
+    a_score_depends_on_the_distance_alone,
+    turning_keeps_lengths,
+    the_pairings_differ_by_an_order_of_channels,
     weights_sum_to_one,
     permuting_tokens_permutes_outputs,
     the_future_cannot_change_the_past,
@@ -84,6 +114,12 @@ LAWS = [
 ]
 
 NEAR_MISSES = {
+    "keys_can_turn_backwards": partial(a_score_depends_on_the_distance_alone, direction=-1),
+    "keys_can_have_another_pairing": partial(a_score_depends_on_the_distance_alone, [rotary.PAIRINGS]),
+    "a_turn_needs_no_minus_sign": partial(
+        turning_keeps_lengths, lambda angle: Matrix([[cos(angle), sin(angle)], [sin(angle), cos(angle)]])
+    ),
+    "the_pairings_are_the_same": partial(the_pairings_differ_by_an_order_of_channels, range(5)),
     "columns_sum_to_one": partial(weights_sum_to_one, lambda weights: weights.T.tolist()),
     "causal_attention_is_equivariant": partial(permuting_tokens_permutes_outputs, causal_mask(3)),
     "one_key_too_many_is_still_causal": partial(the_future_cannot_change_the_past, lookahead=1),

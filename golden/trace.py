@@ -19,7 +19,7 @@ class Trace:
     """One worked example: what goes in, and every step on the way out."""
 
     id: str
-    kind: Literal["attention", "mha", "decoder", "siglip"]
+    kind: Literal["attention", "mha", "decoder", "siglip", "rotary"]
     note: str
     inputs: Mapping[str, Exact]
     steps: Mapping[str, Exact]
