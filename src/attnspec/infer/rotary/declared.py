@@ -13,7 +13,7 @@ from attnspec.core.errors import AuditError
 from attnspec.core.options import require_one_of
 from attnspec.core.reasons import Reason, by_declaration, by_user
 from attnspec.infer.declarations import Declaration, agreed
-from attnspec.infer.rotary.fields import bases_of, scalings_of, tables_of, with_tables
+from attnspec.infer.rotary.fields import bases_of, hides_a_scheme, scalings_of, tables_of, with_tables
 from attnspec.infer.rotary.scaling import Scaling, Sizes, UnknownScheme, is_positive
 from attnspec.infer.rotary.surroundings import Holder, Surroundings
 from attnspec.infer.signatures import parameters_of
@@ -34,7 +34,9 @@ def promises(
     root: nn.Module, path: str, turned: int, head_width: int, positions: int, settings: Mapping[str, str]
 ) -> list[Promise]:
     """Each reading that the declarations leave open, the likeliest first."""
-    layer, sizes = Surroundings(root, path), Sizes(turned, head_width, positions)
+    layer = Surroundings(root, path)
+    declared, _ = declared_width(layer, head_width) or (None, None)
+    sizes = Sizes(turned, head_width, positions, is_rounded_up=declared == turned - 1)
     found: list[Promise] = []
     try:
         for base, scaling, reason in readings(layer, settings):
@@ -68,11 +70,11 @@ def users_base(settings: Mapping[str, str]) -> float | None:
 
 
 def readings(layer: Surroundings, settings: Mapping[str, str]) -> Iterator[tuple[float, Scaling, Reason]]:
-    depth, bases = nearest_bases(layer)
+    chosen, (depth, bases) = users_base(settings), nearest_bases(layer)
     if "rotary_scaling" in settings:
         require_one_of("rotary_scaling", settings["rotary_scaling"], ("none",))
     scalings = [PLAIN] if "rotary_scaling" in settings else scalings_for(layer, depth)
-    if (chosen := users_base(settings)) is not None:
+    if chosen is not None:
         yield from ((chosen, scaling, by_user(f"rotary_base={chosen:.10g}")) for scaling in scalings)
         return
     for base in bases:
@@ -110,6 +112,8 @@ def scalings_for(layer: Surroundings, depth_of_base: int) -> list[Scaling]:
             is_local = layer.mixes_layers and layer.is_local is not False and not has_own_table(layer)
             may_be_plain = depth > depth_of_base or is_local or chosen is not None
             return [*found, PLAIN] if may_be_plain else found
+    if any(map(hides_a_scheme, layer.holders)):
+        raise UnknownScheme
     return [PLAIN]
 
 
@@ -166,10 +170,12 @@ def is_exempt(layer: Surroundings) -> bool:
     for holder in with_tables(layer.holders, layer):
         if any(is_zero(one.value) for one in holder.under("rotary_count", "rotary_fraction")):
             return True
-        if "rope_theta" in holder.fields and holder.is_rotary and not holder.fields["rope_theta"]:
+        if (base := holder.fields.get("rope_theta", 1)) is None or is_zero(base):
             return True
         if chooses_layers(holder) and not layer.entries("turned_layers"):
             return True
+    if any(has_word(name, "other_attention_word") for name in layer.types):
+        return True
     # Many models that mix local and global layers leave the global ones unturned, and say so nowhere.
     return layer.mixes_layers and not layer.is_local and not has_own_table(layer)
 
@@ -195,25 +201,29 @@ def is_zero(value: object) -> bool:
 
 def promised_width(root: nn.Module, path: str, head_width: int) -> tuple[int, Reason] | None:
     """How many channels of each head turn."""
-    layer = Surroundings(root, path)
+    found = declared_width(Surroundings(root, path), head_width)
+    return found if found and 0 < found[0] <= head_width and found[0] % 2 == 0 else None
+
+
+def declared_width(layer: Surroundings, head_width: int) -> tuple[int, Reason] | None:
     if any(holder.is_rotary and has_word(holder.name, "grid_word") for holder in layer.holders):
         return None
     for ring in layer.rings:
-        holders = with_tables(ring, layer)
-        counts = [one for holder in holders for one in holder.under("rotary_count") if is_positive(one.value)]
-        shares = [
-            one for holder in holders for one in holder.under("rotary_fraction") if is_positive(one.value)
-        ]
-        if said := counts or shares:
-            if (first := agreed(said)) is None:
-                return None
-            width = int(first.value if counts else first.value * head_width)
-            return (width, first.reason) if 0 < width <= head_width and width % 2 == 0 else None
+        # Beside `rope_parameters`, transformers reads the fraction and not the count.
+        counting = [holder for holder in ring if not holder.fields.get("rope_parameters")]
+        counts = positive_numbers(counting, "rotary_count")
+        if said := counts or positive_numbers(with_tables(ring, layer), "rotary_fraction"):
+            first = agreed(said)
+            return (int(first.value * (1 if counts else head_width)), first.reason) if first else None
     return None
 
 
+def positive_numbers(holders: list[Holder], concept: str) -> list[Declaration]:
+    return [one for holder in holders for one in holder.under(concept) if is_positive(one.value)]
+
+
 def promised_pairing(root: nn.Module, path: str) -> tuple[str, Reason] | None:
-    """ "halves" or "neighbours", as the pairs lie in the q and k that are multiplied."""
+    """How the pairs lie in the q and k that are multiplied: as "halves" or as "neighbours"."""
     for ring in Surroundings(root, path).rings:
         if said := [one for holder in ring for one in pairings_of(holder)]:
             return said[0] if len({pairing for pairing, _ in said}) == 1 else None

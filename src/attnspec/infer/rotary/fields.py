@@ -10,7 +10,8 @@ from attnspec.infer.rotary.scaling import Scaling, UnknownScheme, is_positive
 from attnspec.infer.rotary.surroundings import Holder, Surroundings, attributes_of
 from attnspec.infer.vocabulary import has_word, names
 
-LENGTHS = names("original_context", "longest_context")
+# A rotary part's `original_max_seq_len` is left out: in transformers it is the longest context.
+MODEL_FIELDS = ("original_max_position_embeddings", *names("longest_context", "model_type"))
 SCHEME_FIELDS = names(
     "rotary_type",
     "rotary_factor",
@@ -54,16 +55,20 @@ def speaks_of_turning(holder: Holder) -> bool:
 def bases_of(holder: Holder) -> list[Declaration]:
     found = []
     for name, value in holder.fields.items():
-        if is_positive(value) and value > 1 and has_word(name, "base_word"):
+        if is_positive(value) and value > 1 and has_word(name, "base_word") and not is_stretch(name):
             is_bare = name in names("bare_base") and speaks_of_turning(holder)
             if is_bare or has_word(name, "rotary_word"):
                 found.append(holder.declaration(name))
     return found
 
 
+def is_stretch(name: str) -> bool:
+    return has_word(name, "scheme_word", "stretch_word")
+
+
 def scalings_of(holder: Holder, layer: Surroundings) -> list[Scaling]:
     model = {name: value for one in reversed(layer.holders) for name, value in one.fields.items()}
-    model = {name: value for name, value in model.items() if name in names("model_type") or name in LENGTHS}
+    model = {name: value for name, value in model.items() if name in MODEL_FIELDS}
     tables = list(tables_of(holder, layer))
     require_known_fields(holder)
     found = [scaling_in_table(table, model) for table in tables]
@@ -98,13 +103,14 @@ def scaling_in_attributes(holder: Holder, model: Mapping[str, Any]) -> Iterator[
     elif holder.fields.get("use_scaled_rope") is not False and (has_factor(fields) or stated):
         named = [word for word in ("dynamic", "linear", "yarn") if word in holder.name.lower()]
         scheme = next(filter(None, [*stated, implied_type(fields), *named]), "unknown")
-        name = next(name for name in names("rotary_factor", "rotary_type") if fields.get(name))
+        name = next(name for name in names("rotary_factor", "rotary_type") if fields.get(name) is not None)
         yield Scaling(scheme, fields, holder.declaration(name), model)
 
 
 def implied_type(fields: Mapping[str, Any]) -> str | None:
     signs = {"llama3": names("llama3_slow"), "yarn": names("yarn_fast"), "longrope": ("long_factor",)}
-    return next((scheme for scheme, known in signs.items() if any(map(fields.get, known))), None)
+    given = {name for name, value in fields.items() if value is not None}
+    return next((scheme for scheme, known in signs.items() if given.intersection(known)), None)
 
 
 def has_factor(fields: Mapping[str, Any]) -> bool:
@@ -117,15 +123,31 @@ def require_known_fields(holder: Holder) -> None:
         raise UnknownScheme
     if holder.fields.get("freqs_for", "lang") != "lang":
         raise UnknownScheme
-    bases = {one.path for one in bases_of(holder)}
-    for name, value in holder.fields.items():
-        is_set = value is True or (is_positive(value) and value != 1) or isinstance(value, str)
-        if not is_set or name in SCHEME_FIELDS or holder.declaration(name).path in bases:
-            continue
-        is_about_turning = holder.is_rotary or has_word(name, "rotary_word") or has_word(name, "scheme_word")
-        is_derived = name.endswith("attention_scaling") and "config" in holder.fields
-        if is_about_turning and has_word(name, "scheme_word", "stretch_word") and not is_derived:
+    if holder.is_rotary and isinstance(holder.thing, nn.Module):
+        learned = (weight.requires_grad for weight in holder.thing.parameters())
+        if any(learned):
             raise UnknownScheme
+    if any(is_unknown_setting(holder, name) for name in holder.fields if name not in SCHEME_FIELDS):
+        raise UnknownScheme
+
+
+def is_unknown_setting(holder: Holder, name: str) -> bool:
+    value = holder.fields[name]
+    if isinstance(value, Mapping):
+        is_read = name in names("rotary_parameters") or holder.is_rotary or name.startswith("_")
+        return bool(value) and not is_read and has_word(name, "rotary_word")
+    is_set = value is True or (is_positive(value) and value != 1) or isinstance(value, str)
+    if not is_set or value == "default" or name in names("layer_type"):
+        return False
+    if name.endswith("attention_scaling") and holder.under("config"):
+        return False  # what transformers works out from the config
+    return is_stretch(name) and (holder.is_rotary or has_word(name, "rotary_word", "scheme_word"))
+
+
+def hides_a_scheme(holder: Holder) -> bool:
+    """A part such as `ScaledRoPE` that keeps no factor has its numbers in its code."""
+    is_named = holder.is_rotary and has_word(holder.name, "scheme_word", "stretched_part_word")
+    return is_named and not holder.under("rotary_factor")
 
 
 def brief(fields: Mapping[str, Any]) -> dict[str, Any]:

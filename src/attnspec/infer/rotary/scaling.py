@@ -23,6 +23,7 @@ class Sizes:
     turned: int
     head_width: int
     positions: int
+    is_rounded_up: bool  # from an odd declared width, which may stay in the exponent
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Scaling:
     @property
     def contexts(self) -> list[int]:
         """The length that it was trained on."""
-        found = self.numbers("original_context") or self.numbers("longest_context")
+        found = self.numbers("original_context") or self.numbers("fallback_context")
         if not found or min(found) <= 1:
             raise UnknownScheme
         return found
@@ -60,7 +61,7 @@ class Scaling:
         return "model_type" in self.model
 
     def turns(self, base: float, sizes: Sizes) -> Iterator[Turn]:
-        if self.type not in SCHEMES:
+        if self.type not in SCHEMES or (sizes.is_rounded_up and self.type != "default"):
             raise UnknownScheme
         return SCHEMES[self.type][1](self, base, sizes)
 
@@ -75,6 +76,8 @@ def is_positive(value: object) -> bool:
 
 def plain(_: Scaling, base: float, sizes: Sizes) -> Iterator[Turn]:
     yield schemes.plain(base, sizes.turned), 1.0
+    if sizes.is_rounded_up:
+        yield schemes.plain(base, sizes.turned - 1), 1.0
 
 
 def linear(scaling: Scaling, base: float, sizes: Sizes) -> Iterator[Turn]:
@@ -86,12 +89,12 @@ def proportional(scaling: Scaling, base: float, sizes: Sizes) -> Iterator[Turn]:
 
 
 def dynamic(scaling: Scaling, base: float, sizes: Sizes) -> Iterator[Turn]:
-    if is_positive(alpha := scaling.fields.get("alpha")):
+    if is_positive(scaling.fields.get("alpha")):  # Hunyuan's stretch is fixed
         yield schemes.ntk(base, sizes.turned, scaling.fields["alpha"]), 1.0
-    if alpha and not scaling.numbers("rotary_factor"):
         return
-    longest = scaling.numbers("longest_context")
-    contexts = longest[:1] if scaling.is_of_transformers and longest else [*scaling.contexts, *longest]
+    contexts = scaling.numbers("longest_context")
+    if not scaling.is_of_transformers or not contexts:
+        contexts = [*scaling.numbers("original_context"), *contexts] or scaling.contexts
     for context in contexts:
         factor = scaling.number("rotary_factor")
         yield schemes.dynamic(base, sizes.turned, factor, context, sizes.positions), 1.0

@@ -50,7 +50,8 @@ def is_rotary_part(attribute: str, part: object) -> bool:
         holds_a_layer = any(isinstance(inner, nn.Linear) for inner in part.modules())
         if holds_a_layer or isinstance(part, nn.Identity | nn.ModuleList | nn.ModuleDict):
             return False
-        return attribute in names("rotary_part") or has_word(name_of(part), "rotary_word")
+        is_named = has_word(name_of(part), "rotary_word") and not has_word(name_of(part), "attention_word")
+        return is_named or attribute in names("rotary_part")
     return hasattr(part, "__dict__") and has_word(type(part).__name__, "rotary_word") and callable(part)
 
 
