@@ -21,13 +21,13 @@ def test_the_same_call_gives_the_same_output(module, case):
 
 @law("mha.batch_independence", mha_cases(batch=[2, 3]))
 def test_a_sample_gives_alone_what_it_gives_in_a_batch(module, case):
-    assume(case.batch > 1)
+    assume(case.batch > 1 and module.adapt(case.but(batch=1)).batch == 1)
     scene, sample = module.scene(case), case.random("sample").randrange(case.batch)
 
     def pick(tensor):
         return tensor if tensor is None or len(tensor) == 1 else tensor[sample, None]
 
-    alone = scene.map(pick).but(mask=pick(scene.mask), padding=pick(scene.padding))
+    alone = scene.map(pick).but(mask=pick(scene.mask), padding=pick(scene.padding), sample=sample)
     assert_within(module(case, alone), module.settled(case, scene).map(pick))
 
 
@@ -37,6 +37,7 @@ def test_a_sample_gives_alone_what_it_gives_in_a_batch(module, case):
 def test_permuting_the_tokens_permutes_the_output(module, case):
     design = module.formula.design if module.formula else None
     assume(case.length > 1 and not module.window and not (design and (design.rotary or design.alibi)))
+    assume(not (module.is_pooled or module.caller.spelling.shape.patterned))
     scene, order = module.scene(case), case.permutation(case.length)
     expected = module.settled(case, scene).map(lambda rows: rows[:, order])
     output = module(case, scene.but(x=scene.x[:, order]))

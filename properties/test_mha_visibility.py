@@ -5,6 +5,7 @@ import torch
 from attnspec import assert_within, assume, law
 from attnspec.kinds.mha.diagnosis import leak_cause
 from attnspec.kinds.mha.leaks import LOUD, Rewrite, rewritten
+from attnspec.kinds.mha.patterns import at_longest
 from attnspec.mha import mha_cases
 
 
@@ -37,6 +38,7 @@ def test_padding_cannot_change_a_real_token(module, case):
 @law("mha.visibility", mha_cases(draws=20), cause=leak_cause)
 def test_a_hidden_key_changes_nothing(module, case):
     scene = module.scene(case)
+    assume(module.may_hide(scene))
     keys = torch.arange(module.visible(scene).shape[-1])
     tried = {0, case.random("key").randrange(len(keys)), len(keys) - 1}
     hidden = [key for key in tried if (~module.reachable(scene)[..., key, None] & module.real(scene)).any()]
@@ -47,8 +49,13 @@ def test_a_hidden_key_changes_nothing(module, case):
 
 @law("mha.visibility", mha_cases(length=[2, 3, 5, 8, 17, 33, 70, 130]))
 def test_a_visible_key_changes_something(module, case):
-    assume(module.limits.allow("formula") or case.length <= 3)  # a recurrent state may forget a far token
     case = case.but(dtype="float64" if case.dtype == "float64" else "float32")  # 16 bits lose faint keys
+    shape = module.caller.spelling.shape
+    if module.is_pooled or shape.patterned or (shape.rank > 1 and not module.formula):
+        return assert_tokens_mix(module, case)
+    if not module.limits.allow("formula") and case.length > 3:  # a recurrent state may forget a far token
+        assume(module.adapt(case.but(length=3)).length > 3)
+        return assert_tokens_mix(module, case)
     scene = module.scene(case)
     visible, before = module.visible(scene) & module.real(scene), module(case, scene)
     keys = torch.arange(visible.shape[-1])
@@ -61,3 +68,20 @@ def test_a_visible_key_changes_something(module, case):
     if scene.sources:
         other = scene.but(sources=tuple(-source for source in scene.sources))
         assert not module(case, other).equal(before), "the second sequence is accepted and ignored"
+    return None
+
+
+def assert_tokens_mix(module, case):
+    """All that is true of every window, stride and pool: half of the tokens reach something else."""
+    case = at_longest(module, case).but(mask=None, padding=None)
+    scene = module.scene(case)
+    before = module(case, scene)
+    if module.crosses(scene):
+        other, others = scene.but(sources=tuple(-source for source in scene.sources)), slice(None)
+    else:
+        assume(case.length > 1)
+        half = case.permutation(case.length) < (case.length + 1) // 2
+        half[0], half[-1] = True, False  # so that a causal rule lets something through
+        other = rewritten(module, case, scene, half[None]).but(negated=True)  # a kept tensor may be the keys
+        others = slice(None) if module.is_pooled else ~half
+    assert not module(case, other)[:, others].equal(before[:, others]), "no token sees any other"

@@ -31,6 +31,7 @@ def audit(
     timeout: float = 60.0,
     require: Iterable[str] | str = (),
     against: Any = None,
+    example: Any = None,
     strict: bool = False,
     properties: Iterable[Path | str] | Path | str = (),
     expected_failures: Mapping[str, str] | None = None,
@@ -40,7 +41,8 @@ def audit(
     """Hold `subject` to the specification.
 
     A target string runs in worker processes, which `jobs` and `timeout` govern. A live function or module
-    runs in this one. Raises `AuditError` when the audit cannot start.
+    runs in this one. `example` holds the arguments of a real call. Raises `AuditError` when the audit
+    cannot start.
     """
     options = options_from(
         kind=kind,
@@ -54,6 +56,7 @@ def audit(
         timeout=timeout,
         require=require,
         against=against,
+        example=example,
         strict=strict,
         properties=properties,
         expected_failures=expected_failures,
@@ -61,12 +64,14 @@ def audit(
     )
     if not options.properties:  # which may add clauses
         options.require_known_clauses(clauses())
-    for given in (subject, against):
+    for given in (subject, against, example):
         if isinstance(given, str):
             parse(given)
     if isinstance(subject, str):
         if not isinstance(against, str | None):
             raise AuditError("A target runs in workers, so what it is compared against must be a target too.")
+        if not isinstance(example, str | None):
+            raise AuditError("A target runs in workers, so its example must be a target too.")
         target = subject
         jobs = jobs or min(os.cpu_count() or 1, MOST_DEFAULT_JOBS)
         profile, checks = Pool(subject, options, jobs, progress).run()

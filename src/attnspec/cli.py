@@ -14,7 +14,7 @@ from typer import Argument, Option
 from typer.core import TyperGroup
 
 from attnspec import api
-from attnspec.config import Entry, find_config
+from attnspec.config import Entry, find_config, located
 from attnspec.core.clauses import clauses
 from attnspec.core.errors import AuditError
 from attnspec.core.kind import kinds
@@ -121,6 +121,10 @@ SetOption = Annotated[
 ]
 DtypeOption = Annotated[list[str] | None, Option("--dtype", help=f"Only these: {', '.join(DTYPES)}.")]
 DeviceOption = Annotated[str | None, Option(help="Where its inputs live.", show_default="cpu")]
+ExampleOption = Annotated[
+    str | None,
+    Option(metavar="TARGET", help="Arguments of a real call: a tuple, a dict, or a function that makes one."),
+]
 TimeoutOption = Annotated[float | None, Option(help="Seconds that one call may take.", show_default="60")]
 
 
@@ -128,7 +132,11 @@ def entries_for(target: str | None, **options: Any) -> list[Entry]:
     """The options that were given override those in pyproject.toml."""
     options["settings"] = parse_settings(options["settings"] or ())
     given = {name: value for name, value in options.items() if value not in (None, [])}
-    return [entry.but(given) for entry in find_config(Path.cwd()).entries(target)]
+    here = Path.cwd()
+    from_afar = given | {"example": located(given["example"], here)} if "example" in given else given
+    return [
+        entry.but(given if entry.root == here else from_afar) for entry in find_config(here).entries(target)
+    ]
 
 
 @app.command()
@@ -142,6 +150,7 @@ def audit(
     ] = None,
     kind: KindOption = None,
     like: LikeOption = None,
+    example: ExampleOption = None,
     settings: SetOption = None,
     dtypes: DtypeOption = None,
     device: DeviceOption = None,
@@ -164,6 +173,7 @@ def audit(
             target,
             kind=kind,
             like=like,
+            example=example,
             settings=settings,
             dtypes=dtypes,
             device=device,
@@ -186,6 +196,7 @@ def contract(
     target: Annotated[str, Argument(help="As for `audit`.")],
     kind: KindOption = None,
     like: LikeOption = None,
+    example: ExampleOption = None,
     settings: SetOption = None,
     dtypes: DtypeOption = None,
     device: DeviceOption = None,
@@ -194,12 +205,20 @@ def contract(
     """Print what probing finds about TARGET, as TOML for pyproject.toml."""
     with exit_on_error():
         for entry in entries_for(
-            target, kind=kind, like=like, settings=settings, dtypes=dtypes, device=device, timeout=timeout
+            target,
+            kind=kind,
+            like=like,
+            example=example,
+            settings=settings,
+            dtypes=dtypes,
+            device=device,
+            timeout=timeout,
         ):
             with contextlib.chdir(entry.root):
                 parse(entry.subject)
                 found_kind, lines = pinned_contract(entry.subject, options_from(**entry.options))
-            kept = {key: entry.options[key] for key in ("like", "dtypes", "device") if key in entry.options}
+            keys = ("like", "example", "dtypes", "device")
+            kept = {key: entry.options[key] for key in keys if key in entry.options}
             print(to_toml({"target": entry.subject, "kind": found_kind, **kept}, lines))
 
 

@@ -25,7 +25,7 @@ TEXT = "a string", lambda v: type(v) is str
 TEXTS = "a list of strings", lambda v: is_list(v, str)
 WHOLE = "an integer", lambda v: type(v) is int
 SHARED_KEYS = {
-    **dict.fromkeys(("kind", "like", "device", "effort"), TEXT),
+    **dict.fromkeys(("kind", "like", "device", "effort", "example"), TEXT),
     **dict.fromkeys(("dtypes", "require", "properties"), TEXTS),
     **dict.fromkeys(("seed", "jobs"), WHOLE),
     "timeout": ("a number of seconds", lambda v: type(v) in (int, float)),
@@ -56,7 +56,7 @@ class Entry:
         """Tables are merged and property folders added. Any other option replaces the old one."""
         merged = {**self.options, **options}
         for key in self.options.keys() & options.keys():
-            if isinstance(options[key], Mapping):
+            if key in ("settings", "expected_failures") and isinstance(options[key], Mapping):
                 merged[key] = dotted(self.options[key]) | dotted(options[key])
             elif key == "properties":
                 merged[key] = [*self.options[key], *options[key]]
@@ -119,6 +119,8 @@ def find_config(start: Path) -> Config:
 
 def config_of(table: Any, root: Path) -> Config:
     shared = checked(table, TOP_KEYS, "[tool.attnspec]", root)
+    if "example" in shared:  # it serves targets whose paths start elsewhere, too
+        shared["example"] = located(shared["example"], root)
     targets = []
     for number, item in enumerate(shared.pop("targets", ()), start=1):
         where = f"target {number} of [tool.attnspec]"

@@ -80,7 +80,9 @@ def candidate_of(entry: Entry, config: pytest.Config) -> Candidate:
         entry = entry.but({"effort": effort})
     subject = entry.subject if isinstance(entry.subject, str) else id(entry.subject)
     known, candidate = config.stash.setdefault(CANDIDATES, {}), Candidate(entry)
-    return known.setdefault((subject, entry.name, entry.root, repr(candidate.options)), candidate)
+    example = entry.options.get("example")  # large tensors that differ may print alike
+    given = example if isinstance(example, str) else id(example)
+    return known.setdefault((subject, given, entry.name, entry.root, repr(candidate.options)), candidate)
 
 
 def chosen(config: pytest.Config) -> list[Candidate]:

@@ -12,6 +12,7 @@ from attnspec.core.errors import AuditError
 from attnspec.core.laws import Law
 from attnspec.core.options import options_from
 from attnspec.loading.discovery import laws_for
+from attnspec.loading.examples import with_example
 from attnspec.loading.targets import instantiate, load
 from attnspec.report.model import Check, concluded, merged
 
@@ -59,6 +60,7 @@ class Candidate:
         with self.at_home(), their_defaults():
             seed(self.options)
             thing = load(subject) if isinstance(subject, str) else subject
+            self.options = with_example(self.options, thing)
             seed(self.options)  # the weights that `bind` builds
             return instantiate(thing)
 
@@ -66,7 +68,11 @@ class Candidate:
     def kind(self) -> str:
         from attnspec.run.bind import callable_as_usual, kind_of
 
-        return self.options.kind or kind_of(callable_as_usual(self.thing, self.options), self.options)
+        if self.options.kind:
+            return self.options.kind
+        thing = callable_as_usual(self.thing, self.options)
+        with self.at_home():
+            return kind_of(thing, self.options)
 
     @cached_property
     def laws(self) -> list[Law]:

@@ -36,6 +36,7 @@ class Options:
     timeout: float = 60.0
     require: tuple[str, ...] = ()
     against: Any = None  # the original that a port is compared with: a target, or a live object
+    example: Any = None  # a real call: a target or a live value, and an `Example` once the target is built
     strict: bool = False
     properties: tuple[str, ...] = ()  # folders of the user's own laws
     expected_failures: Mapping[str, str] = field(default_factory=dict)  # clause → reason

@@ -19,6 +19,7 @@ from attnspec.loading.packages import import_named
 from attnspec.loading.scripts import USED, Script, sparing_scripts
 
 FILES = (".py", ".ipynb")
+INIT_INPUTS = "get_init_inputs"  # KernelBench's name for what gives a class its arguments
 TARGET = re.compile(r"(?P<source>.+?\.(?:py|ipynb)|[\w.]+):(?P<expression>.+)", re.DOTALL)
 EXPRESSION_PARTS = (
     *(ast.Expression, ast.Call, ast.keyword, ast.Name, ast.Attribute, ast.Load, ast.Constant),
@@ -60,6 +61,8 @@ def parse(target: str) -> tuple[str, ast.Expression] | Pretrained:
 @dataclass(frozen=True)
 class Loaded:
     thing: Any
+    source: str
+    expression: ast.Expression  # that gave it
     module: ModuleType
     borrowed: set[str]  # the names in the target that are torch's, and not the file's
     scripts: list[Script]  # the files that ran only in part
@@ -81,6 +84,18 @@ def notes_on_loading(thing: Any) -> list[str]:
     return latest.notes() if latest and latest.thing is thing else []
 
 
+def beside_the_target(thing: Any, name: str) -> str | None:
+    """The target for `name` in the same file, if `thing` is the target that was loaded last."""
+    is_there = latest and latest.thing is thing and defines(latest.module, name)
+    return f"{latest.source}:{name}" if latest and is_there else None
+
+
+def defines(module: ModuleType, name: str) -> bool:
+    """Without running any more of it."""
+    script = getattr(module.__spec__, "loader", None)
+    return name in vars(module) or (isinstance(script, Script) and name in script.slicer.names)
+
+
 def load_from(target: str, source: str, expression: ast.Expression) -> Loaded:
     global latest
     USED.clear()
@@ -98,14 +113,21 @@ def load_from(target: str, source: str, expression: ast.Expression) -> Loaded:
             refuse_unknown(name, source, module)
         with sparing_scripts():
             thing = eval(compile(expression, "<target>", "eval"), {"__builtins__": {}}, scope)
+        if inspect.isclass(thing) and is_factory(thing) and awaits_init_inputs(thing, module):
+            expression = ast.parse(f"{ast.unparse(expression)}(*{INIT_INPUTS}())", mode="eval")
+            return load_from(f"{source}:{ast.unparse(expression)}", source, expression)
     except AuditError:
         raise
     except (Exception, SystemExit) as error:
         # What it lacks may be a file that a skipped line would have written.
         skipped = [note for script in USED.values() for note in script.notes() if isinstance(error, OSError)]
         raise AuditError("\n".join([f"Loading {target} failed: {explained(error)}", *skipped])) from None
-    latest = Loaded(thing, module, borrowed, list(USED.values()))
+    latest = Loaded(thing, source, expression, module, borrowed, list(USED.values()))
     return latest
+
+
+def awaits_init_inputs(a_class: type, module: ModuleType) -> bool:
+    return defines(module, INIT_INPUTS) and not needs_no_arguments(a_class)
 
 
 def refuse_unknown(name: str, source: str, module: ModuleType) -> None:

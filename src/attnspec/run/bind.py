@@ -16,8 +16,10 @@ from attnspec.core.kind import kinds
 from attnspec.core.options import DTYPES, Options, require_one_of
 from attnspec.core.reasons import Source
 from attnspec.core.subject import Subject
+from attnspec.inside.arguments import is_float, leaves
 from attnspec.inside.modules import evaluating_copy
 from attnspec.loading.adapters import applied, first_keyword, take_first_by_position
+from attnspec.loading.examples import with_example
 from attnspec.loading.targets import autograd_function, instantiate, load, notes_on_loading
 from attnspec.report.model import Profile
 
@@ -44,8 +46,16 @@ def kind_of(thing: Any, options: Options) -> str:
         return options.kind or "attention"
     for kind in reversed(kinds().values()):
         if kind.prober.resembles(thing):
-            return kind.name
+            return "mha" if kind.name == "decoder" and starts_from_floats(options) else kind.name
     raise AuditError(f"Cannot tell what the target computes. Say so with --as {'|'.join(kinds())}.")
+
+
+def starts_from_floats(options: Options) -> bool:
+    """Whether the user's example starts with floats, where a language model would need tokens."""
+    if not (options.example and options.example.asked):
+        return False
+    tensors = [value for _, value in leaves(options.example.call) if torch.is_tensor(value)]
+    return bool(tensors) and is_float(tensors[0])
 
 
 def seed(options: Options) -> None:
@@ -54,7 +64,7 @@ def seed(options: Options) -> None:
 
 
 def build(thing: Any, options: Options) -> Built:
-    notes = notes_on_loading(thing)
+    notes, options = notes_on_loading(thing), with_example(options, thing)
     seed(options)
     with their_defaults():
         thing = instantiate(thing)
@@ -71,6 +81,11 @@ def probe(built: Built) -> Contract:
     kind = kind_of(built.thing, options)
     if options.against is not None and kind != "decoder":
         raise AuditError(f"--against compares two decoders, and this target is of kind {kind}.")
+    if options.example and options.example.asked and kind not in ("mha", "decoder"):
+        raise AuditError(
+            f"An example is for modules and decoders, and this target is of kind {kind}. "
+            "Leave it out, and give further arguments with --set role.NAME=ROLE or functools.partial."
+        )
     seed(options)
     subject = kinds()[kind].prober.probed(built.thing, options)
     subject.notes += built.notes

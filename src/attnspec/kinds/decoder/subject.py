@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded, assert_within
 from attnspec.core.contract import Contract
-from attnspec.core.errors import Rejected
+from attnspec.core.errors import AuditError, Rejected
 from attnspec.core.options import Options
 from attnspec.core.precision import CONVENTIONS, precision_of
 from attnspec.core.reasons import by_declaration, by_fit
@@ -18,6 +19,7 @@ from attnspec.core.trial import compared, subject_code
 from attnspec.infer.roles import assign_named_roles, assign_users_roles
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.infer.vocabulary import names
+from attnspec.inside.arguments import Place, by_name, copied, cycled, is_float, rebuilt
 from attnspec.inside.copies import copy_of
 from attnspec.inside.modules import ModuleSubject
 from attnspec.inside.noise import jittered
@@ -170,11 +172,39 @@ class Decode(ModuleSubject):
                 given["positions"] = positions[0]
             elif self.requires("positions"):
                 given["positions"] = inputs.places()[0] + caching.get("start", 0)
-        return {
+        return self.from_the_example(*inputs.tokens.shape) | {
             name: given[role] if role == "cache" else self.placed(given[role])
             for role, name in self.roles.items()
             if role in given
         }
+
+    @cached_property
+    def example(self) -> dict[str, Any]:
+        """One that was only found beside the target is read only if the model cannot do without it."""
+        required = {name for name, default in self.parameters.items() if default is REQUIRED}
+        if not (example := self.options.example) or not (example.asked or required - {*self.roles.values()}):
+            return {}
+        named, _ = by_name(example, self.module)
+        if not isinstance(tokens := named.get(self.first_parameter), Tensor) or tokens.ndim != 2:
+            raise AuditError(
+                f"Cannot use {example}: its {self.first_parameter} must be tokens of shape (B, L)."
+            )
+        return named
+
+    def from_the_example(self, batch: int, length: int) -> dict[str, Any]:
+        """Its arguments of unknown role. All samples get its first, since the laws move tokens about."""
+        if not self.example:
+            return {}
+        own_batch, own_length = self.example[self.first_parameter].shape
+
+        def fitted(_: Place, value: Any) -> Any:
+            if isinstance(value, Tensor) and value.shape[:1] == (own_batch,):
+                value = cycled(value[:1], 0, batch)
+                value = cycled(value[:, :1], 1, length) if value.shape[1:2] == (own_length,) else value
+            return self.placed(copied(value))
+
+        known = (self.first_parameter, *self.roles.values())
+        return {name: rebuilt(value, fitted) for name, value in self.example.items() if name not in known}
 
     def placed(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -193,6 +223,10 @@ class Decode(ModuleSubject):
             raise Rejected(by_fit(f"it takes no {length} tokens"))
         inputs = self.completed(case, inputs)
         tokens, keywords = self.placed(inputs.tokens), self.keywords(inputs, **caching)
+        for name in self.example.keys() & keywords.keys() - self.roles.values():
+            keywords[name] = rebuilt(
+                keywords[name], lambda _, x: x.to(case.torch_dtype) if is_float(x) else x
+            )
         torch.manual_seed(case.seed)  # the same dropout in each call of a case
         with subject_code({"tokens": tokens, **keywords}), torch.set_grad_enabled(grad):
             returned = self.run(module, (tokens,), keywords, stateful=bool(caching))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnspec.core.autodiff import Returned, tensors_in
-from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Misshapen
 from attnspec.core.options import Options
@@ -17,15 +17,17 @@ from attnspec.core.precision import CONVENTIONS
 from attnspec.core.subject import C
 from attnspec.core.torch_private import tree_map_only
 from attnspec.core.trial import subject_code
+from attnspec.inside.arguments import by_name
 from attnspec.inside.copies import copy_of
 from attnspec.inside.modules import ModuleSubject
 from attnspec.inside.noise import Jitter
 from attnspec.inside.weights import enliven, weights_of
 from attnspec.kinds.attention.inputs import Inputs, Window
 from attnspec.kinds.attention.oracle import visibility
-from attnspec.kinds.mha.calls import Caller, to_batch_first
+from attnspec.kinds.mha.calls import Caller
 from attnspec.kinds.mha.cases import LENGTHS, SWITCHES, MhaCase, Scene
 from attnspec.kinds.mha.declared import declarations, declared, layers_in, without_dropout
+from attnspec.kinds.mha.kept import may_be_keys
 from attnspec.kinds.mha.oracle import Design
 from attnspec.kinds.mha.storage import flattened, lazy_widths, matrices_of, write
 
@@ -46,7 +48,7 @@ PLAIN = Path()
 class CalledModule(ModuleSubject):
     kind: ClassVar[str] = "mha"
     choices: ClassVar = {
-        "layout": ("batch_first", "sequence_first", "unbatched"),
+        "layout": ("batch_first", "sequence_first", "unbatched", "channels_first"),
         "causality": ("optional", "never", "always"),
         "context": ("keys", "memory"),
         "mask": ("keep", "block", "additive"),
@@ -86,7 +88,33 @@ class CalledModule(ModuleSubject):
         # A window that only some layers declare does not bound what a token sees.
         windows, attentions = (len(list(declarations(self.module, name))) for name in ("window", "heads"))
         in_each = windows >= min(attentions, self.layers)
-        self.window_size = self.declared("window") if in_each else self.declared_size("window")
+        self.declared_window = self.declared("window") if in_each else self.declared_size("window")
+
+    @cached_property
+    def bound_example(self) -> tuple[dict[str, Any], list[str]]:
+        return by_name(self.options.example, self.module)
+
+    @property
+    def example(self) -> dict[str, Any]:
+        """The arguments of its example, by name."""
+        return self.bound_example[0]
+
+    @property
+    def kept_values(self) -> list[Any]:
+        kept = self.caller.spelling.kept
+        return [value for _, value in kept.values(self.example)] if kept.names else []
+
+    @property
+    def is_pooled(self) -> bool:
+        """Its output has no row for each token, and the laws see it as one query's."""
+        return self.caller.spelling.shape.output == "pooled"
+
+    @property
+    def window_size(self) -> int | None:
+        """Of a window that slides along a sequence."""
+        shape = self.caller.spelling.shape
+        is_a_square = shape.rank > 1 or shape.patterned or shape.is_one_window or self.is_pooled
+        return None if is_a_square else self.declared_window
 
     def declared(self, name: str) -> Any:
         if name in ("heads", "window"):
@@ -108,7 +136,7 @@ class CalledModule(ModuleSubject):
             case = case.but(context=case.size("length"))
         return case
 
-    def at_length(self, case: Case, length: int) -> Case:
+    def at_length(self, case: C, length: int) -> C:
         return self.adapt(case.but(length=length))  # a second sequence may have to follow
 
     @property
@@ -138,13 +166,14 @@ class CalledModule(ModuleSubject):
     def visible(self, scene: Scene) -> Tensor:
         """(B, L, S): the keys that each query may see."""
         q, k = scene.x[:, None], (scene.sources[0] if self.crosses(scene) else scene.x)[:, None]
+        q = q[:, :, :1] if self.is_pooled else q
         inputs = Inputs(q=q, k=k, v=k, mask=scene.mask, padding=scene.padding, causal=scene.causal)
         return visibility(inputs.but(window=self.window), Design(heads=1, kv_heads=1).conventions)[:, 0]
 
     def reachable(self, scene: Scene) -> Tensor:
         """(B, L, S): the keys that may affect each output, through as many layers as it could have."""
         step = reached = self.visible(scene)
-        if self.crosses(scene):
+        if self.crosses(scene) or self.is_pooled:
             return reached
         reached = step = step | torch.eye(step.shape[-1], dtype=torch.bool)
         for _ in range(self.layers - 1):
@@ -153,8 +182,14 @@ class CalledModule(ModuleSubject):
 
     def real(self, scene: Scene) -> Tensor:
         """(B, L, 1): the outputs that are judged. Those at padding, and those with no key, are free."""
-        rows = self.visible(scene).any(-1)
-        return (rows if scene.padding is None or self.crosses(scene) else rows & scene.padding)[..., None]
+        if not self.may_hide(scene):
+            return torch.ones(len(scene.x), 1 if self.is_pooled else scene.x.shape[1], 1, dtype=torch.bool)
+        rows, are_keys = self.visible(scene).any(-1), not (self.crosses(scene) or self.is_pooled)
+        return (rows & scene.padding if scene.padding is not None and are_keys else rows)[..., None]
+
+    def may_hide(self, scene: Scene) -> bool:
+        """If not, nothing of size L by S need be made, which on a large grid would cost more than a call."""
+        return bool(scene.causal or self.window or scene.mask is not None or scene.padding is not None)
 
     def folded(self, scene: Scene) -> Scene:
         """The same scene, with whatever the module takes only through its mask folded into that."""
@@ -189,33 +224,42 @@ class CalledModule(ModuleSubject):
         """Every tensor that it returns, with these values in the parameters."""
         module = self.holding(case.dtype, self.values if values is None else values, path.training)
         caller = self.caller
+        example = self.example if caller.spelling.kept.names else {}
         with torch.set_grad_enabled(path.grad), sdpa_kernel(list(path.backends)):
             own = self.folded(scene).map(lambda tokens: tokens.to(self.options.device, copy=True))
-            arguments = caller.arguments(own, self.conventions, case.seed)
+            arguments = caller.arguments(own, self.conventions, case.seed, example)
             arguments = tree_map_only(Tensor, lambda tensor: tensor.to(self.options.device), arguments)
             if path.other_weights:
                 flag = caller.roles["weights"]
                 arguments[flag] = caller.defaults[flag] is not True
             if caller.spelling.causal_is_hint and (scene.mask is not None or scene.bias is not None):
                 arguments[caller.roles["causal"]] = False  # the mask is no longer the triangle
-            first = next(iter(arguments))
+            keywords = {name: value for name, value in arguments.items() if name not in caller.by_position}
             with subject_code(arguments):
-                result = self.run(
-                    module, (arguments[first],), {n: a for n, a in arguments.items() if n != first}
-                )
+                result = self.run(module, tuple(arguments[name] for name in caller.by_position), keywords)
         return tensors_in(result)
 
     def __call__(
         self, case: MhaCase, scene: Scene, values: Tensor | None = None, path: Path = PLAIN
     ) -> Tensor:
-        """The output, (B, L, ·)."""
+        """The output, (B, L, ·), or (B, 1, ·) if it is pooled."""
         layout, (batch, length, _) = self.conventions["layout"], scene.x.shape
+        for result in self.results(case, scene, values, path):
+            with torch.set_grad_enabled(path.grad):
+                if (
+                    output := self.caller.spelling.shape.tokens_in(result, layout, batch, length)
+                ) is not None:
+                    return output.cpu()
+        if self.is_pooled:
+            raise Misshapen(f"given a batch of {batch}, it returned no output for each sample")
         rows = {"unbatched": (length,), "sequence_first": (length, batch)}.get(layout, (batch, length))
-        outputs = [tensor for tensor in self.results(case, scene, values, path) if tensor.shape[:-1] == rows]
-        if not outputs:
-            raise Misshapen(f"given {' by '.join(map(str, rows))} tokens, it returned no output for each")
-        with torch.set_grad_enabled(path.grad):
-            return to_batch_first(outputs[0], layout).cpu()
+        raise Misshapen(f"given {' by '.join(map(str, rows))} tokens, it returned no output for each")
+
+    def streams(self, case: MhaCase, scene: Scene, values: Tensor | None = None) -> Tensor:
+        """The output as one vector. Joint attention also returns its second sequence, which is included."""
+        if not (scene.sources or any(map(may_be_keys, self.kept_values))) or self.crosses(scene):
+            return self(case, scene, values).flatten()
+        return torch.cat([result.cpu().flatten() for result in self.results(case, scene, values, PLAIN)])
 
     def attention_weights(self, case: MhaCase, scene: Scene, values: Tensor | None = None) -> Tensor:
         """(B, heads, L, S), with one head if they are averaged. Of several, the first after the output."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from attnspec.core.choices import Roles
 from attnspec.core.errors import AuditError
 from attnspec.core.reasons import by_declaration
 from attnspec.core.subject import Subject
@@ -15,6 +16,9 @@ from attnspec.infer.roles import assign_named_roles, assign_users_roles
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.infer.vocabulary import names
 from attnspec.kinds.mha.cases import Scene
+from attnspec.kinds.mha.kept import Kept
+from attnspec.kinds.mha.layouts import Grid, Shape, from_batch_first
+from attnspec.kinds.mha.layouts import to_batch_first as to_batch_first
 from attnspec.kinds.mha.oracle import Rotary
 
 ROLES = {
@@ -51,6 +55,12 @@ class Spelling:
     """What probing finds about the form of the arguments."""
 
     widths: tuple[int, ...] = ()  # of x, then of each source
+    sources: list[str] = field(default_factory=list)  # the parameters that take a second sequence
+    shape: Shape = field(default_factory=Shape)
+    own_grid: Grid | None = None  # of the example, or of the first call if that was no plain sequence
+    kept: Kept = field(default_factory=Kept)
+    by_position: list[str] = field(default_factory=list)  # if more than the first must go so
+    beyond_the_formula: str = ""  # why a fit on a few tokens would prove nothing
     table: Table | None = None
     positions: str | None = None  # their axes, "BL" or "L", if they are passed
     shapes: dict[str, list[str]] = field(default_factory=dict)  # feature → the mask axes that it takes
@@ -64,8 +74,7 @@ class Caller:
     """The call form. Roles come from the signature, and probing fills in the spelling."""
 
     defaults: dict[str, Any]
-    roles: dict[str, str]
-    sources: list[str]  # the parameters that take a second sequence
+    roles: Roles
     spelling: Spelling = field(default_factory=Spelling)
 
     @classmethod
@@ -78,16 +87,27 @@ class Caller:
         # Beside a mask for the target, a decoder block's `src_mask` is that of its memory.
         assign_named_roles(subject, defaults, {"mask": names("target_mask")})
         assign_named_roles(subject, defaults, ROLES)
-        unnamed = [n for n, d in defaults.items() if d is REQUIRED and n not in roles.values()]
-        unnamed = [n for n in unnamed if "mask" not in n and "cache" not in n and not roles.is_the_users(n)]
+        caller = cls(defaults, roles)
         sources = [roles[role] for role in ("keys", "values") if role in roles]
-        sources = sources or [roles[role] for role in ("context",) if role in roles] or unnamed[:2]
-        if unknown := [name for name in unnamed if name not in sources]:
+        sources = sources or [roles[role] for role in ("context",) if role in roles]
+        caller.spelling.sources = sources or caller.unnamed()[:2]
+        return caller
+
+    def unnamed(self) -> list[str]:
+        """Required parameters of unknown role. None will do for a mask or a cache."""
+        names = [n for n, d in self.defaults.items() if d is REQUIRED and n not in self.roles.values()]
+        return [n for n in names if "mask" not in n and "cache" not in n and not self.roles.is_the_users(n)]
+
+    def require_known_roles(self) -> None:
+        if unknown := [name for name in self.unnamed() if name not in self.sources]:
             raise AuditError(
-                f"Cannot tell what to pass for {', '.join(unknown)}. Name its role with "
-                f"--set role.{unknown[0]}=ROLE, or wrap the module in one that supplies it."
+                f"Cannot tell what to pass for {', '.join(unknown)}. Give a real call with --example, "
+                f"or name its role with --set role.{unknown[0]}=ROLE."
             )
-        return cls(defaults, roles, sources)
+
+    @property
+    def sources(self) -> list[str]:
+        return self.spelling.sources
 
     @property
     def needs_sources(self) -> bool:
@@ -98,18 +118,32 @@ class Caller:
         """Such modules leave causality and windows to the mask that their model builds."""
         return self.roles["x"] == "hidden_states" and self.roles.get("mask") == "attention_mask"
 
-    def arguments(self, scene: Scene, conventions: Mapping[str, str], turn: int) -> dict[str, Any]:
+    def arguments(
+        self, scene: Scene, conventions: Mapping[str, str], turn: int, example: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """`turn` chooses among the mask shapes that the module takes."""
+        layout, shape, kept = conventions["layout"], self.spelling.shape, self.spelling.kept
         given = self.positions(scene) | self.masks(scene, conventions, turn)
         if conventions["causality"] == "optional":
             given["causal"] = scene.causal
-        laid_out = scene.map(lambda tokens: from_batch_first(tokens, conventions["layout"]))
-        sources = laid_out.sources or (laid_out.x,) * len(self.sources) * self.needs_sources
-        named = {self.roles[role]: value for role, value in given.items() if role in self.roles}
-        named |= {self.roles["x"]: laid_out.x, **dict(zip(self.sources, sources, strict=False))}
-        first, default = next(iter(self.defaults.items()))
-        named.setdefault(first, None if default is REQUIRED else default)  # it goes by position
-        return {n: named.get(n) for n, default in self.defaults.items() if n in named or default is REQUIRED}
+        x = shape.laid_out(scene.x, layout)
+        # Beside a grid, a second sequence is (B, S, E).
+        sources = [
+            from_batch_first(source, layout) if shape.folded else shape.laid_out(source, layout)
+            for source in scene.sources
+        ] or [x] * len(self.sources) * self.needs_sources
+        named = kept.arguments(example, scene, shape.grid(scene.x.shape[1]), x) if kept.names else {}
+        named |= {self.roles[role]: value for role, value in given.items() if role in self.roles}
+        named |= {self.roles["x"]: x, **dict(zip(self.sources, sources, strict=False))}
+        for name in self.by_position:
+            named.setdefault(name, None if (default := self.defaults.get(name)) is REQUIRED else default)
+        required = [name for name, default in self.defaults.items() if default is REQUIRED]
+        order = [name for name in self.defaults if name in named or name in required]
+        return {name: named.get(name) for name in (*self.by_position, *order, *named)}
+
+    @property
+    def by_position(self) -> list[str]:
+        return self.spelling.by_position or [next(iter(self.defaults))]
 
     def masks(self, scene: Scene, conventions: Mapping[str, str], turn: int) -> dict[str, Tensor]:
         def shaped(tensor: Tensor, feature: str) -> Tensor:
@@ -163,13 +197,3 @@ class Caller:
             "stacked": torch.stack([cos, sin], -1),
         }
         return found | {"cos": cos, "sin": sin, "table": whole.get(table.form, (cos, sin))}
-
-
-def from_batch_first(tokens: Tensor, layout: str) -> Tensor:
-    if layout == "unbatched":
-        return tokens[0]
-    return tokens.transpose(0, 1).contiguous() if layout == "sequence_first" else tokens
-
-
-def to_batch_first(tokens: Tensor, layout: str) -> Tensor:
-    return tokens[None] if layout == "unbatched" else from_batch_first(tokens, layout)

@@ -11,6 +11,7 @@ from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
 
 LENGTHS = (1, 2, 3, 5, 8, 17, 33, 70, 130, 260)
+LONGEST_TRIED = 1024  # a module gets more tokens than this only if it takes no fewer
 SWITCHES = ("positions", "formula", "backward", "training", "weights")  # each is a feature of that name
 
 
@@ -25,6 +26,9 @@ class Scene:
     padding: Tensor | None = None  # (B, S) bool; True is a real key
     causal: bool = False
     positions: Tensor | None = None  # (L,); None counts from 0
+    # For the arguments that keep an example's values:
+    sample: int = 0  # the example's sample that goes with the first of these
+    negated: bool = False
 
     def but(self, **changes: Any) -> Self:
         return replace(self, **changes)
@@ -70,7 +74,9 @@ class MhaCase(Case):
         return super().features() | {str(feature): (name,) for feature, name in asked.items() if feature}
 
     def work(self) -> int:
-        return self.batch * self.length * max(self.length, self.context or 0)
+        """A module that takes only a great many tokens must still get its cases."""
+        queries = min(self.length, LONGEST_TRIED)
+        return self.batch * queries * max(queries, min(self.context or 0, LONGEST_TRIED))
 
     def normal(self, purpose: str, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator(purpose)).to(self.torch_dtype)

@@ -1,17 +1,16 @@
 """Finds by trial how a module is called, and which tokens it lets see which."""
 
-from itertools import product
-
 import torch
 from torch import Tensor
 
 from attnspec.core.reasons import Reason, Source, absent, by_fit
-from attnspec.infer.attempt import attempt, takes_no_call
+from attnspec.infer.attempt import attempt
 from attnspec.infer.declarations import named_as
 from attnspec.kinds.mha.calling import CalledModule, Path
 from attnspec.kinds.mha.calls import TABLES, Table
 from attnspec.kinds.mha.cases import MhaCase, Scene
 from attnspec.kinds.mha.declared import attributes, declarations, declared
+from attnspec.kinds.mha.patterns import find_pattern
 from attnspec.kinds.mha.storage import lazy_widths, matrices_of
 
 SLOW = Path(grad=True)  # fast paths check their arguments less
@@ -40,40 +39,16 @@ def tables_to_try(subject: CalledModule, sizes: list[int]) -> list[Table | None]
     return [*tables, None] if subject.limits.allow("positions") else [None, *tables]
 
 
-def find_widths(subject: CalledModule, anchor: MhaCase) -> MhaCase:
-    """Try the sizes of its matrices as widths, with each form of rotary table, until a call succeeds."""
-    caller, conventions = subject.caller, subject.conventions
+def sizes_of_matrices(subject: CalledModule) -> list[int]:
+    """Those that may be widths, the likeliest first. The last lazy layer gives the tokens."""
     sizes = [size for p in matrices_of(subject.module) for size in (p.shape[1], *p.shape) if size > 1]
-    sizes = list(dict.fromkeys([*sizes, *reversed(lazy_widths(subject.module))]))  # the last gives the tokens
-    widths = [width] if (width := subject.declared_size("width")) else sizes
-    tables = tables_to_try(subject, sizes)
-    position_axes = ["BL", "L"] if caller.requires("positions") else [None]
-    layouts = [conventions["layout"]] if "layout" in conventions else ["batch_first", "unbatched"]
-    reasons = []
-    for length, layout, axes, table, width in product(
-        (5, 8, 16, 64, 2), layouts, position_axes, tables, widths
-    ):
-        caller.spelling.table, caller.spelling.positions, conventions["layout"] = table, axes, layout
-        case = anchor.but(batch=1 if layout == "unbatched" else 2, length=length)
-        for others in dict.fromkeys(
-            [(width,) * len(caller.sources), *product(sizes, repeat=len(caller.sources))]
-        ):
-            caller.spelling.widths = (width, *others)
-            alone = refusal(subject, case)
-            beside: Reason | None = absent("it takes no second sequence")
-            if caller.sources:
-                beside = refusal(subject, case.but(context=length))
-            if not alone and beside:
-                subject.limits.refuse("context", because=beside)
-            if alone and not beside:
-                subject.limits.always["context"] = OTHER_LENGTH
-                subject.limits.refuse("self", because=alone)
-            if not (alone and beside):
-                return case.but(context=length if alone else None)  # until the layout is known
-            reasons.append(alone)
-    raise takes_no_call(
-        subject, reasons, "Give its width with --set width=N, or wrap it as docs/modules.md describes."
-    )
+    return list(dict.fromkeys([*sizes, *reversed(lazy_widths(subject.module))]))
+
+
+def find_widths(subject: CalledModule, anchor: MhaCase) -> MhaCase:
+    from attnspec.kinds.mha.first_call import first_call  # which imports this file
+
+    return first_call(subject, anchor)
 
 
 def moved(
@@ -101,12 +76,17 @@ def find_layout(subject: CalledModule, case: MhaCase) -> None:
     conventions = subject.conventions
     if conventions["layout"] == "unbatched":
         subject.limits.restrict("batch", [1], by_fit("it takes no batch"))
-    elif "layout" not in conventions.pinned_by:
-        first = torch.arange(case.batch * case.length).view(case.batch, -1) == 0
-        scene, crossing = subject.scene(case), bool(case.context)
-        reached = attempt(lambda: moved(subject, case, scene, first, of_sources=crossing)).value
-        if reached is not None and reached[1:, 0].any() and not reached[:, 1:].any():
-            conventions["layout"] = "sequence_first"
+    elif "layout" not in conventions.pinned_by and mixes_along_the_batch(subject, case):
+        conventions["layout"] = "sequence_first"
+
+
+def mixes_along_the_batch(subject: CalledModule, case: MhaCase) -> bool:
+    if subject.conventions["layout"] != "batch_first" or subject.caller.spelling.shape.rank > 1:
+        return False
+    first = torch.arange(case.batch * case.length).view(case.batch, -1) == 0
+    scene, crossing = subject.scene(case), bool(case.context)
+    reached = attempt(lambda: moved(subject, case, scene, first, of_sources=crossing)).value
+    return reached is not None and bool(reached[1:, 0].any() and not reached[:, 1:].any())
 
 
 def find_context(subject: CalledModule, case: MhaCase) -> MhaCase:
@@ -146,8 +126,9 @@ def promise_of_causality(subject: CalledModule) -> Reason | None:
 def find_rule(subject: CalledModule, case: MhaCase) -> None:
     """With no flag, take the nearer of everything and the triangle; then the nearest edge for a window."""
     caller, conventions, limits = subject.caller, subject.conventions, subject.limits
-    if promise := promise_of_causality(subject):
+    if not subject.is_pooled and (promise := promise_of_causality(subject)):
         conventions.pin("causality", "always", promise)
+    find_pattern(subject, case)
     if subject.crosses(subject.scene(case)):
         conventions.pinned_by.pop("causality", None)
         conventions["causality"] = "never"

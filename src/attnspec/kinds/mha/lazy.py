@@ -9,7 +9,7 @@ from attnspec.core.trial import trial
 from attnspec.inside.copies import copy_of
 from attnspec.kinds.mha.calling import CalledModule
 from attnspec.kinds.mha.cases import MhaCase
-from attnspec.kinds.mha.form import find_widths
+from attnspec.kinds.mha.first_call import first_call
 
 
 class Unbuilt(CalledModule):
@@ -23,7 +23,7 @@ class Unbuilt(CalledModule):
 def built(module: Any, options: Options) -> nn.Module:
     subject = Unbuilt(module, options)
     with trial(anchor := MhaCase(dtype=subject.own_dtype)):
-        anchor = find_widths(subject, anchor)
+        anchor = first_call(subject, anchor)
         if subject.caller.sources and subject.limits.allow("context"):  # which may have layers of its own
             anchor = anchor.but(context=anchor.length)
         subject.exercise(anchor)

@@ -98,7 +98,12 @@ def leak(subject: CalledModule, case: MhaCase, *, hiding: bool) -> float:
 
 def unknown_parameters(subject: CalledModule) -> list[str]:
     caller = subject.caller
-    known = (*caller.roles.values(), *caller.sources, *names("head_mask"))  # which scales whole heads
+    known = (
+        *caller.roles.values(),
+        *caller.sources,
+        *caller.spelling.kept.names,
+        *names("head_mask"),
+    )  # which scales whole heads
     return [name for name in caller.defaults if name not in known and not subject.roles.is_the_users(name)]
 
 
