@@ -10,6 +10,7 @@ from attnspec.core.subject import Subject
 
 if TYPE_CHECKING:
     from attnspec.diagnose.boundary import Boundary
+    from attnspec.diagnose.lines.stages import Stages
 
 S = TypeVar("S", bound=Subject)
 C = TypeVar("C", bound=Case)
@@ -30,6 +31,14 @@ class Diagnoser(Generic[S, C]):
 
     def illustrate(self, case: C) -> dict[str, Any]:
         """Anything more that a report should show beside a counterexample."""
+        return {}
+
+    def stages(self, case: C) -> "Stages | None":
+        """What a right computation may hold on its way. The subject's own operations are held to it."""
+        return None
+
+    def lively(self, case: C) -> dict[str, Any]:
+        """Changes after which no two stages are equal by chance."""
         return {}
 
     # The rest serves `boundary.py`, which tells where a fault begins.

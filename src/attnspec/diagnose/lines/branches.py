@@ -84,13 +84,15 @@ def branch_clues(failing: Run, passing: list[Run], source: Source) -> Iterator[C
 
     options = {name for other in passing for name in options_between(failing, other)}
     handling = [one for one in reachable if one.reads & options]
-    clues = Counter(telling([one for one in handling if one in ran and one.is_work], MENTIONS))
+    clues = Counter(telling([one for one in handling if one in ran and not one.is_a_branch], MENTIONS))
     for other in passing:
         theirs = statements_of(other, source)
         only = [one for one in ran if one not in theirs]
         ways_in = [one.guard for one in only if one.guard and one.guard in theirs]
         skips = [guard for one in theirs if one not in ran for guard in last_guard(one)]
         unreached = [one for one in handling if one not in ran and one in theirs]
+        # Where the two runs take the two arms of a branch, the arm not taken was not due.
+        unreached = [one for one in unreached if one.is_a_branch or one.guard not in ways_in]
         clues.update(telling(only, ONLY_FAILING))
         clues.update(telling(ways_in, LEADS_THERE))
         clues.update(telling([guard for guard in skips if guard not in ways_in], SKIPS))

@@ -7,9 +7,12 @@ from attnspec.core.errors import AuditError
 from attnspec.core.laws import Law
 from attnspec.core.subject import Subject
 from attnspec.diagnose.boundary import Boundary
-from attnspec.diagnose.lines.branches import branch_clues, passing_runs
+from attnspec.diagnose.lines.branches import branch_clues, passing_runs, statements_of
+from attnspec.diagnose.lines.operations import Operations
+from attnspec.diagnose.lines.reading import Reading
 from attnspec.diagnose.lines.running import run
 from attnspec.diagnose.lines.statements import Source, Statement
+from attnspec.diagnose.lines.taping import livelier, taped
 
 MOST_FOUND = 3
 
@@ -27,13 +30,20 @@ def locate(subject: Subject, law: Law, case: Case, boundary: Boundary, *, genera
 
 
 def suspects(subject: Subject, law: Law, case: Case, boundary: Boundary, general: bool) -> list[str]:
-    failing = run(type(subject).assert_agrees if general else law.body, subject, case)
+    body = type(subject).assert_agrees if general else law.body
+    failing = run(body, subject, case)
     if not (failing.failed and failing.lines):
         return []
     source = Source()
+    clues = list(branch_clues(failing, passing_runs(subject, law, case, boundary, general), source))
+    cases = dict.fromkeys([livelier(subject, case, boundary), case] if general else [case])
+    if taping := next(filter(None, (taped(subject, body, one) for one in cases)), None):
+        ran = statements_of(failing if taping.case == case else run(body, subject, taping.case), source)
+        in_tiles = not boundary.fields.isdisjoint(case.ladders)
+        clues += Operations(Reading(taping), source, ran).clues(against_oracle=general, in_tiles=in_tiles)
+
     weights: dict[Statement, float] = defaultdict(float)
-    passing = passing_runs(subject, law, case, boundary, general)
-    for statement, weight in branch_clues(failing, passing, source):
+    for statement, weight in clues:
         weights[statement] += weight
     ranked = sorted(weights, key=weights.__getitem__, reverse=True)
     return ["{}:{}".format(*statement.line) for statement in ranked[:MOST_FOUND]]

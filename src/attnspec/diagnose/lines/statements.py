@@ -8,6 +8,7 @@ from functools import cached_property
 
 Line = tuple[str, int]  # a file, and a number in it
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+STOPS = {"detach", "detach_", "data", "item", "no_grad", "inference_mode"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +57,17 @@ class Statement:
         return None if outer is None or isinstance(outer.node, FUNCTIONS) else outer
 
     @property
-    def is_work(self) -> bool:
-        return not isinstance(self.node, ast.If)
+    def stops_gradients(self) -> bool:
+        """A maximum that only steadies a softmax needs none."""
+        words = {part.attr for part in self.parts if isinstance(part, ast.Attribute)}
+        return bool(words & STOPS) and not words & {"max", "amax", "maximum"}
+
+    def holds(self, *kinds: type[ast.expr]) -> bool:
+        return any(isinstance(part, kinds) for part in self.parts)
+
+    @property
+    def is_a_branch(self) -> bool:
+        return isinstance(self.node, ast.If)
 
     @property
     def is_code(self) -> bool:
@@ -105,7 +115,7 @@ class Source:
         numbers = range(outer.node.lineno, (outer.node.end_lineno or 0) + 1)
         return list(dict.fromkeys(filter(None, (self.at((outer.file, number)) for number in numbers))))
 
-    def definitions(self, statement: Statement, ran: set[Statement]) -> list[Statement]:
+    def definitions(self, statement: Statement, ran: list[Statement]) -> list[Statement]:
         """Where the names that it reads last got their values: earlier in its function, or else its class."""
         function, owner = statement.function, statement.inside(ast.ClassDef)
         earlier = [

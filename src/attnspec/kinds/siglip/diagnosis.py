@@ -12,9 +12,11 @@ from attnspec.core.compare import as_float64
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.diagnoser import Diagnoser
 from attnspec.diagnose.faults import FEWEST_WITNESSES, Fault, Witness, diagnosis_of
+from attnspec.diagnose.lines.stages import Stages
 from attnspec.infer.attempt import attempt, fails
 from attnspec.kinds.siglip.cases import DEFAULTS, Batch, SiglipCase
 from attnspec.kinds.siglip.oracle import Exact, softplus
+from attnspec.kinds.siglip.stages import stages_of
 from attnspec.kinds.siglip.subject import Loss
 
 
@@ -179,6 +181,15 @@ def witness(loss: Loss, case: SiglipCase) -> Witness[Call]:
 class LossDiagnoser(Diagnoser[Loss, SiglipCase]):
     def explain(self, case: SiglipCase, boundary: Boundary) -> str | None:
         return explain(self.subject, case, boundary)
+
+    def stages(self, case: SiglipCase) -> Stages | None:
+        if type(case) is not SiglipCase:  # ranks run in processes of their own
+            return None
+        with self.subject.switched(case):
+            return stages_of(self.subject.batch(case), self.subject.conventions)
+
+    def lively(self, case: SiglipCase) -> dict[str, Any]:
+        return self.ample_sizes(case) | {"rows": "normal", "t": 3.0, "bias": -1.0}
 
     def ample_sizes(self, case: SiglipCase) -> dict[str, Any]:
         return {"n": max(case.n, 8), "width": max(case.width, 3)}

@@ -5,11 +5,13 @@ from typing import Any
 from attnspec.core.cases import Axes
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.diagnoser import Diagnoser, Test
+from attnspec.diagnose.lines.stages import Stages
 from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.diagnosis import words
 from attnspec.kinds.attention.diagnosis.explain import explain
 from attnspec.kinds.attention.diagnosis.history import unsteadiness
 from attnspec.kinds.attention.diagnosis.recover import attention_matrices
+from attnspec.kinds.attention.diagnosis.stages import stages_of
 from attnspec.kinds.attention.subject import Attend
 
 
@@ -22,6 +24,13 @@ class AttentionDiagnoser(Diagnoser[Attend, AttentionCase]):
 
     def illustrate(self, case: AttentionCase) -> dict[str, Any]:
         return attention_matrices(self.subject, case)
+
+    def stages(self, case: AttentionCase) -> Stages:
+        return stages_of(case.inputs(), self.subject.conventions)
+
+    def lively(self, case: AttentionCase) -> dict[str, Any]:
+        values = {"scores": "normal", "values": "normal", "bias": case.bias and "normal"}
+        return self.ample_sizes(case) | {"width": max(case.width, 6)} | values  # unlike any other size
 
     def variants(self, case: AttentionCase, axes: Axes) -> list[AttentionCase]:
         lively = case.but(seed=case.seed + 1)
