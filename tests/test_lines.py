@@ -48,6 +48,27 @@ def f(q, k, v, is_causal=False):
     by_token = out.transpose(1, 2).contiguous()
     return by_token.transpose(2, 1)
 """
+BY_HAND = """\
+import torch
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, v):
+        weights = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1).detach()
+        ctx.save_for_backward(q, k, v, weights)
+        return weights @ v
+
+    @staticmethod
+    def backward(ctx, flow):
+        q, k, v, weights = ctx.saved_tensors
+        d_weights = flow @ v.mT
+        mean = (weights * d_weights).sum(-1, keepdim=True)
+        d_scores = weights * (d_weights - mean) / q.shape[-1] ** 0.5
+        return d_scores @ k, d_scores.mT @ q, weights.mT @ flow
+
+def f(q, k, v):
+    return Attention.apply(q, k, v)
+"""
 LOSS = """\
 import torch
 import torch.nn.functional as F
@@ -150,6 +171,9 @@ def test_source_stays_text_and_only_three_lines_are_shown():
         (TORCH, "softmax(-1)", "softmax(-1).bfloat16().to(v.dtype)", "output"),
         (TORCH, "weights @ v", "weights.detach() @ v", "gradients"),
         (TORCH, "transpose(1, 2).contiguous()", "reshape(len(q), -1, *out.shape[1::2])", "output"),
+        (TORCH, "q @ k.mT", "q.mul_(2) @ k.mT / 2", "inputs_unchanged"),
+        (BY_HAND, "d_weights - mean", "d_weights + mean", "gradients"),
+        (BY_HAND, "sum(-1,", "mean(-1,", "gradients"),
         (LOSS, "cosines + bias", "cosines - bias", "loss"),
         (LOSS, "2 * torch.eye(len(x))", "3 * torch.eye(len(x))", "loss"),
         (LOSS, "terms.sum() / len(x)", "terms.mean()", "loss"),

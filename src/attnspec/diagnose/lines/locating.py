@@ -8,8 +8,7 @@ from attnspec.core.laws import Law
 from attnspec.core.subject import Subject
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.lines.branches import branch_clues, passing_runs, statements_of
-from attnspec.diagnose.lines.operations import Operations
-from attnspec.diagnose.lines.reading import Reading
+from attnspec.diagnose.lines.operations import operation_clues
 from attnspec.diagnose.lines.running import run
 from attnspec.diagnose.lines.statements import Source, Statement
 from attnspec.diagnose.lines.taping import livelier, taped
@@ -40,10 +39,12 @@ def suspects(subject: Subject, law: Law, case: Case, boundary: Boundary, general
     if taping := next(filter(None, (taped(subject, body, one) for one in cases)), None):
         ran = statements_of(failing if taping.case == case else run(body, subject, taping.case), source)
         in_tiles = not boundary.fields.isdisjoint(case.ladders)
-        clues += Operations(Reading(taping), source, ran).clues(against_oracle=general, in_tiles=in_tiles)
+        clues += operation_clues(taping, source, ran, against_oracle=general, in_tiles=in_tiles)
 
     weights: dict[Statement, float] = defaultdict(float)
     for statement, weight in clues:
         weights[statement] += weight
     ranked = sorted(weights, key=weights.__getitem__, reverse=True)
-    return ["{}:{}".format(*statement.line) for statement in ranked[:MOST_FOUND]]
+    # Of a statement that holds a lambda, only a later line may have run.
+    shown = {source.at(line): line for line in sorted(failing.lines, reverse=True)}
+    return ["{}:{}".format(*shown.get(statement, statement.line)) for statement in ranked[:MOST_FOUND]]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from attnspec.diagnose.lines.branches import Clue
 from attnspec.diagnose.lines.reading import Reading, carries_tokens
 from attnspec.diagnose.lines.statements import Source, Statement
+from attnspec.diagnose.lines.taping import Taping
 from attnspec.inside.tape import Step, upstream
 
 # The first wrong operation is likelier than what feeds it, and that than the last right one, unless
@@ -82,22 +83,34 @@ class Operations:
         reading = self.reading
         moves = [step for step in reading.used if step not in reading.cleared and step.name != "to_copy"]
         returns = [one for one in self.ran if isinstance(one.node, ast.Return)]
-        last = [statement for step in reading.used[-1:] for statement in self.statements(step)]
+        last = next(filter(None, map(self.statements, reversed(reading.used))), [])
         return fading([*self.own(moves), *last, *returns[-1:]], FIRST_WRONG)
 
-    def clues(self, *, against_oracle: bool, in_tiles: bool) -> list[Clue]:
+    def clues(self, *, against_oracle: bool, in_tiles: bool) -> Iterator[Clue]:
         """Only a result that differs from the oracle's must have left its stages."""
-        reading, clues = self.reading, list(self.thrown_away())
+        reading = self.reading
+        yield from self.thrown_away()
+        if not against_oracle and (step := reading.first_overwriting()):
+            yield from fading(self.own([step]), THROWN_AWAY)
         firsts = [reading.first_breakdown()]
-        if not reading.is_about_a_result:
-            clues += [(one, FIRST_WRONG) for one in self.ran if one.stops_gradients]
-        elif against_oracle:
+        if against_oracle:
             wrong = reading.first_wrong()
             # A tile's running maximum and sum are no stage, though they may be right.
-            is_unsure = wrong and in_tiles and reading.works_on_a_part(wrong)
+            is_unsure = wrong and in_tiles and reading.follows_a_part(wrong)
             firsts += [reading.first_coarse(), None if is_unsure else wrong]
             if not (wrong or any(firsts)) and reading.is_beyond_rounding:
-                clues += self.at_the_end()
+                yield from self.at_the_end()
         if first := min(filter(None, firsts), key=lambda step: step.number, default=None):
-            clues += self.around(first)
-        return list(dict(sorted(clues, key=lambda clue: clue[1])).items())  # the weightiest of each statement
+            yield from self.around(first)
+
+
+def operation_clues(
+    taping: Taping, source: Source, ran: list[Statement], *, against_oracle: bool, in_tiles: bool
+) -> list[Clue]:
+    tape = taping.backward_tape if taping.is_about_a_gradient else taping.tape
+    if tape is None or not any(step.lines for step in tape.steps):  # autograd is right about what it sees
+        return [(statement, FIRST_WRONG) for statement in ran if statement.stops_gradients]
+    clues = Operations(Reading(taping, tape), source, ran).clues(
+        against_oracle=against_oracle, in_tiles=in_tiles
+    )
+    return list(dict(sorted(clues, key=lambda clue: clue[1])).items())  # the weightiest of each statement

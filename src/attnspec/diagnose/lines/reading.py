@@ -6,9 +6,10 @@ from itertools import groupby
 import torch
 
 from attnspec.core.compare import as_float64
-from attnspec.diagnose.lines.stages import Match, Numbers
+from attnspec.diagnose.lines.stages import Match
 from attnspec.diagnose.lines.taping import Taping
-from attnspec.inside.tape import Step, Value, upstream
+from attnspec.inside.recorder import is_unchanged
+from attnspec.inside.tape import Step, Tape, Value, upstream
 
 ROUNDINGS = 16  # by which a right intermediate may be off, relative to the largest of its numbers
 LOOSEST = 2**-6  # two roundings of bfloat16; with more slack, nearly anything would match
@@ -39,9 +40,9 @@ def breaks_down(step: Step) -> bool:
 
 
 class Reading:
-    def __init__(self, taping: Taping) -> None:
-        self.taping, self.steps, self.stages = taping, taping.tape.steps, taping.stages
-        self.returned = taping.tape.calls[0].returned
+    def __init__(self, taping: Taping, tape: Tape) -> None:
+        self.taping, self.steps, self.stages = taping, tape.steps, taping.stages
+        self.returned = tape.calls[0].returned
         self.used = upstream(self.returned)
         self.epsilon = torch.finfo(taping.case.torch_dtype).eps
         # A subject may well compute float64 in float32.
@@ -72,13 +73,6 @@ class Reading:
         return cleared
 
     @property
-    def is_about_a_result(self) -> bool:
-        """As opposed to a gradient."""
-        if (actual := self.taping.actual) is None or not self.taping.differentiated:
-            return True
-        return any(Numbers(actual).match(Numbers(value.tensor), 0.0) for value in self.returned)
-
-    @property
     def is_beyond_rounding(self) -> bool:
         actual, expected = self.taping.actual, self.taping.expected
         if actual is None or expected is None or actual.shape != expected.shape:
@@ -87,7 +81,19 @@ class Reading:
 
     def first_wrong(self) -> Step | None:
         unproven = (step for step in self.used if step in self.matches and step not in self.cleared)
-        return next((step for step in unproven if not self.matches[step]), None)
+        # A step without a line is one of autograd's own.
+        return next((step for step in unproven if step.lines and not self.matches[step]), None)
+
+    def first_overwriting(self) -> Step | None:
+        """The one that computes what an argument holds after the call."""
+        computing = (step for step in self.steps if step.results and step.name not in MOVES)
+        after = self.taping.overwritten
+        return next(
+            (s for s in computing if any(is_unchanged(s.results[0].tensor, one) for one in after)), None
+        )
+
+    def follows_a_part(self, step: Step) -> bool:
+        return any(self.matches.get(other) == "part" for other in upstream(step.inputs))
 
     def first_breakdown(self) -> Step | None:
         broken = upstream(value for value in self.returned if not is_finite(value))

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from functools import cached_property
 Line = tuple[str, int]  # a file, and a number in it
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 STOPS = {"detach", "detach_", "data", "item", "no_grad", "inference_mode"}
+MAXIMUM = re.compile(r"[\w.]+\.a?max\(.*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +61,8 @@ class Statement:
     @property
     def stops_gradients(self) -> bool:
         """A maximum that only steadies a softmax needs none."""
-        words = {part.attr for part in self.parts if isinstance(part, ast.Attribute)}
-        return bool(words & STOPS) and not words & {"max", "amax", "maximum"}
+        stops = (part for part in self.parts if isinstance(part, ast.Attribute) and part.attr in STOPS)
+        return any(not MAXIMUM.fullmatch(ast.unparse(stop.value)) for stop in stops)
 
     def holds(self, *kinds: type[ast.expr]) -> bool:
         return any(isinstance(part, kinds) for part in self.parts)

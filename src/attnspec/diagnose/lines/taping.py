@@ -11,27 +11,29 @@ from attnspec.core.cases import Case
 from attnspec.core.errors import Violation
 from attnspec.core.laws import Body
 from attnspec.core.subject import Subject
+from attnspec.core.trial import Tensors
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.diagnoser import diagnoser_for
 from attnspec.diagnose.lines.running import Watcher
-from attnspec.diagnose.lines.stages import Stages
+from attnspec.diagnose.lines.stages import Numbers, Stages
 from attnspec.infer.attempt import attempt
-from attnspec.inside.recorder import record
+from attnspec.inside.recorder import is_unchanged, record
 from attnspec.inside.tape import Tape
 
 MOST_WORK = 200_000  # every intermediate of a case is copied and sorted
 
 
 class Taping(Watcher):
-    """Keeps the last call, and the comparison that then failed."""
+    """Keeps the last call, its backward pass, and the comparison that then failed."""
 
     def __init__(self, case: Case, stages: Stages) -> None:
         super().__init__()
         self.case, self.stages = case, stages
         self.tape = Tape()
+        self.backward_tape: Tape | None = None
+        self.overwritten: list[Tensor] = []  # arguments, as the call left them
         self.actual: Tensor | None = None
         self.expected: Tensor | None = None
-        self.differentiated = False
 
     def calling(self) -> contextlib.AbstractContextManager[None]:
         return self.outer.calling()
@@ -41,12 +43,23 @@ class Taping(Watcher):
     ) -> Any:
         given = [one for one in tensors_in([args, kwargs]) if one.is_floating_point()]
         live = list(filter(self.stages.is_an_input, given))
+        copies = [one.detach().clone() for one in given]
         returned, self.tape = record(callee, lambda: run(*args, **kwargs), live, {})
+        self.overwritten = [now for now, was in zip(given, copies, strict=True) if not is_unchanged(was, now)]
         return returned
 
-    def backward(self, run: Callable[[], list[Tensor]], *_: Any, **__: Any) -> list[Tensor]:
-        self.differentiated = True
-        return run()
+    def backward(
+        self, run: Callable[[], Tensors], outputs: Tensors, upstream: Tensors, leaves: Tensors
+    ) -> Tensors:
+        gradients, self.backward_tape = record(None, run, [*outputs, *upstream, *leaves], {})
+        return list(gradients)
+
+    @property
+    def is_about_a_gradient(self) -> bool:
+        if self.actual is None or self.backward_tape is None:
+            return False
+        numbers = Numbers(self.actual)
+        return not any(numbers.match(Numbers(one.tensor), 0.0) for one in self.tape.calls[0].returned)
 
     def mismatch(self, violation: Violation, actual: Tensor | None, expected: Any, what: str) -> None:
         self.actual, self.expected = actual, getattr(expected, "value", None)

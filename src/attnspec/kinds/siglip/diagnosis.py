@@ -186,7 +186,8 @@ class LossDiagnoser(Diagnoser[Loss, SiglipCase]):
         if type(case) is not SiglipCase:  # ranks run in processes of their own
             return None
         with self.subject.switched(case):
-            return stages_of(self.subject.batch(case), self.subject.conventions)
+            upstream = case.upstream if case.grad else None
+            return stages_of(self.subject.batch(case), self.subject.conventions, upstream)
 
     def lively(self, case: SiglipCase) -> dict[str, Any]:
         return self.ample_sizes(case) | {"rows": "normal", "t": 3.0, "bias": -1.0}

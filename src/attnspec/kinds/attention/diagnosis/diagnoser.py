@@ -26,11 +26,13 @@ class AttentionDiagnoser(Diagnoser[Attend, AttentionCase]):
         return attention_matrices(self.subject, case)
 
     def stages(self, case: AttentionCase) -> Stages:
-        return stages_of(case.inputs(), self.subject.conventions)
+        return stages_of(case, self.subject.conventions)
 
     def lively(self, case: AttentionCase) -> dict[str, Any]:
-        values = {"scores": "normal", "values": "normal", "bias": case.bias and "normal"}
-        return self.ample_sizes(case) | {"width": max(case.width, 6)} | values  # unlike any other size
+        # Some subjects take only squares. No other size is 6.
+        square = {"queries": None} if case.rows == case.keys else {}
+        sizes = square | self.ample_sizes(case.but(**square)) | {"width": max(case.width, 6)}
+        return sizes | {"scores": "normal", "values": "normal", "bias": case.bias and "normal"}
 
     def variants(self, case: AttentionCase, axes: Axes) -> list[AttentionCase]:
         lively = case.but(seed=case.seed + 1)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from attnspec.diagnose.lines.stages import Stages
+from attnspec.kinds.attention.cases import AttentionCase
 from attnspec.kinds.attention.inputs import Inputs
-from attnspec.kinds.attention.oracle import Forward, visibility
+from attnspec.kinds.attention.oracle import Backward, Forward, Upstream, visibility
+from attnspec.kinds.attention.values import upstream
 
 BASE_TWO = math.log2(math.e)
 RULES: dict[str, Any] = {"causal": False} | dict.fromkeys(("window", "mask", "padding", "key_lengths"))
@@ -28,7 +30,18 @@ def partial_visibilities(inputs: Inputs, conventions: Mapping[str, str]) -> Iter
         yield visibility(inputs.but(**RULES | {"window": side}), conventions)
 
 
-def stages_of(inputs: Inputs, conventions: Mapping[str, str]) -> Stages:
+def backward_values(case: AttentionCase, exact: Forward) -> list[Tensor]:
+    flow = upstream(case, exact.output.to(case.torch_dtype), "output") * exact.has_keys
+    back, scale = Backward(exact, Upstream(flow)), exact.inputs.effective_scale
+    values = [back.d_output, back.d_output * exact.output, back.d_weights, exact.weights * back.d_weights]
+    values += [back.mean, back.surplus, back.d_scores, exact.weights.mT @ back.d_output]
+    for d_products in (back.d_products, back.d_products * scale):
+        values += [d_products, d_products @ exact.k, d_products.mT @ exact.q]
+    return [*values, *back.gradients.values()]
+
+
+def stages_of(case: AttentionCase, conventions: Mapping[str, str]) -> Stages:
+    inputs = case.inputs()
     exact, scale = Forward(inputs, conventions), inputs.effective_scale
     factors = (scale, abs(scale) ** 0.5, scale * BASE_TWO)
     values = [operand * factor for operand in (exact.q, exact.k) for factor in factors]
@@ -52,7 +65,7 @@ def stages_of(inputs: Inputs, conventions: Mapping[str, str]) -> Stages:
     if inputs.sinks is not None:  # as one more key
         values += [torch.cat([scores, exact.sink.expand_as(exact.peak)], -1)]
         values += [torch.cat([exact.weights, exact.sink_weight], -1)]
-    values += [exact.weights, exact.lse, exact.output]
+    values += [exact.weights, exact.lse, exact.output, *(backward_values(case, exact) if case.wrt else ())]
     return Stages(
         [inputs.q, inputs.k, inputs.v], values, patterns, [*factors, BASE_TWO, cap or 1.0], premature
     )
