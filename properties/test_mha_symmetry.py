@@ -4,6 +4,7 @@ import torch
 
 from attnspec import assert_within, assume, law
 from attnspec.core.errors import Undecided
+from attnspec.kinds.mha.patterns import sees_unknown_keys
 from attnspec.mha import mha_cases
 
 
@@ -37,7 +38,7 @@ def test_a_sample_gives_alone_what_it_gives_in_a_batch(module, case):
 def test_permuting_the_tokens_permutes_the_output(module, case):
     design = module.formula.design if module.formula else None
     assume(case.length > 1 and not module.window and not (design and (design.rotary or design.alibi)))
-    assume(not (module.is_pooled or module.caller.spelling.shape.patterned))
+    assume(not sees_unknown_keys(module))
     scene, order = module.scene(case), case.permutation(case.length)
     expected = module.settled(case, scene).map(lambda rows: rows[:, order])
     output = module(case, scene.but(x=scene.x[:, order]))

@@ -5,7 +5,7 @@ import torch
 from attnspec import assert_within, assume, law
 from attnspec.kinds.mha.diagnosis import leak_cause
 from attnspec.kinds.mha.leaks import LOUD, Rewrite, rewritten
-from attnspec.kinds.mha.patterns import at_longest
+from attnspec.kinds.mha.patterns import at_longest, sees_unknown_keys
 from attnspec.mha import mha_cases
 
 
@@ -50,8 +50,8 @@ def test_a_hidden_key_changes_nothing(module, case):
 @law("mha.visibility", mha_cases(length=[2, 3, 5, 8, 17, 33, 70, 130]))
 def test_a_visible_key_changes_something(module, case):
     case = case.but(dtype="float64" if case.dtype == "float64" else "float32")  # 16 bits lose faint keys
-    shape = module.caller.spelling.shape
-    if module.is_pooled or shape.patterned or (shape.rank > 1 and not module.formula):
+    is_on_a_grid = module.caller.spelling.shape.rank > 1  # where a stride may drop keys at only some sizes
+    if sees_unknown_keys(module) or (is_on_a_grid and not module.formula):
         return assert_tokens_mix(module, case)
     if not module.limits.allow("formula") and case.length > 3:  # a recurrent state may forget a far token
         assume(module.adapt(case.but(length=3)).length > 3)

@@ -43,7 +43,7 @@ class Example:
                 return tuple(value), {}
             case Mapping():
                 return (), dict(value)
-        raise AuditError(f"Cannot use {self}: it gives a {type(value).__name__}. It must be {FORMS}.")
+        raise AuditError(f"Cannot use {self}: it is of type {type(value).__name__}. It must be {FORMS}.")
 
     def made_by(self, function: Any) -> Any:
         try:

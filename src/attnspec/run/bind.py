@@ -16,12 +16,16 @@ from attnspec.core.kind import kinds
 from attnspec.core.options import DTYPES, Options, require_one_of
 from attnspec.core.reasons import Source
 from attnspec.core.subject import Subject
+from attnspec.infer.signatures import parameters_of
+from attnspec.infer.vocabulary import names
 from attnspec.inside.arguments import is_float, leaves
 from attnspec.inside.modules import evaluating_copy
 from attnspec.loading.adapters import applied, first_keyword, take_first_by_position
 from attnspec.loading.examples import with_example
 from attnspec.loading.targets import autograd_function, instantiate, load, notes_on_loading
 from attnspec.report.model import Profile
+
+TAKE_EXAMPLES = ("mha", "decoder")
 
 
 @dataclass(frozen=True)
@@ -46,16 +50,22 @@ def kind_of(thing: Any, options: Options) -> str:
         return options.kind or "attention"
     for kind in reversed(kinds().values()):
         if kind.prober.resembles(thing):
-            return "mha" if kind.name == "decoder" and starts_from_floats(options) else kind.name
+            return kind_by_example(thing, options, kind.name) if kind.name in TAKE_EXAMPLES else kind.name
     raise AuditError(f"Cannot tell what the target computes. Say so with --as {'|'.join(kinds())}.")
 
 
-def starts_from_floats(options: Options) -> bool:
-    """Whether the user's example starts with floats, where a language model would need tokens."""
-    if not (options.example and options.example.asked):
-        return False
+def kind_by_example(thing: Any, options: Options, resembled: str) -> str:
+    """A language model starts from integers, whatever its parameters are called."""
+    if not options.example:
+        return resembled
+    if not options.example.asked:  # it may be meant for something else in the file, so it is not read
+        takes_images = next(iter(parameters_of(thing)), "") in names("images")
+        return "mha" if takes_images else resembled
     tensors = [value for _, value in leaves(options.example.call) if torch.is_tensor(value)]
-    return bool(tensors) and is_float(tensors[0])
+    if tensors and is_float(tensors[0]):
+        return "mha"
+    has_tokens = tensors and tensors[0].ndim == 2 and tensors[0].dtype in (torch.int32, torch.int64)
+    return "decoder" if has_tokens else resembled
 
 
 def seed(options: Options) -> None:
@@ -81,7 +91,7 @@ def probe(built: Built) -> Contract:
     kind = kind_of(built.thing, options)
     if options.against is not None and kind != "decoder":
         raise AuditError(f"--against compares two decoders, and this target is of kind {kind}.")
-    if options.example and options.example.asked and kind not in ("mha", "decoder"):
+    if options.example and options.example.asked and kind not in TAKE_EXAMPLES:
         raise AuditError(
             f"An example is for modules and decoders, and this target is of kind {kind}. "
             "Leave it out, and give further arguments with --set role.NAME=ROLE or functools.partial."

@@ -19,7 +19,7 @@ from attnspec.core.torch_private import tree_map_only
 from attnspec.core.trial import subject_code
 from attnspec.inside.arguments import by_name
 from attnspec.inside.copies import copy_of
-from attnspec.inside.modules import ModuleSubject
+from attnspec.inside.modules import ModuleSubject, evaluating_copy
 from attnspec.inside.noise import Jitter
 from attnspec.inside.weights import enliven, weights_of
 from attnspec.kinds.attention.inputs import Inputs, Window
@@ -74,6 +74,7 @@ class CalledModule(ModuleSubject):
         super().__init__(module, options)
         if not (matrices_of(self.module) or lazy_widths(self.module)):
             raise AuditError("The module holds no projection. Audit it with --as attention.")
+        self.given = module
         self.caller = Caller.of(self.module, self)
         self.fill_unset()
         # Gains become 1, or 0 where the module adds the 1 itself, and biases become 0.
@@ -206,6 +207,11 @@ class CalledModule(ModuleSubject):
         if scene.mask is not None:
             return scene.but(mask=scene.mask & rule)
         return scene if always else scene.but(mask=rule)
+
+    def start_afresh(self) -> None:
+        """Forget whatever calls have left in the copies."""
+        self.module = evaluating_copy(self.given, self.options.device)
+        self.copies, self.loaded, self.trainees = {self.own_dtype: self.module}, {}, {}
 
     def holding(self, dtype: str, values: Tensor, training: bool) -> nn.Module:
         module = self.copy_in(dtype)

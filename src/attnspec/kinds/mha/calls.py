@@ -35,6 +35,7 @@ ROLES = {
 }
 # How a rotary table may be handed over. Those of full width repeat their angles in halves, or in pairs.
 TABLES = ("complex", "full", "half", "batched", "angles", "stacked")
+NAMELESS = "x"  # stands for the first argument of a `forward(*args)`
 TABLE_BASE = 10_000.0
 
 
@@ -79,11 +80,11 @@ class Caller:
 
     @classmethod
     def of(cls, module: nn.Module, subject: Subject) -> "Caller":
-        defaults, roles = parameters_of(module) or {"x": REQUIRED}, subject.roles
-        assign_users_roles(subject, defaults, ROLES)
+        defaults, roles = parameters_of(module), subject.roles
+        assign_users_roles(subject, defaults or [NAMELESS], ROLES)
         assign_named_roles(subject, defaults, {"x": ROLES["x"]})
         if "x" not in roles:
-            roles.assign("x", next(iter(defaults)), by_declaration("its first parameter"))
+            roles.assign("x", next(iter(defaults), NAMELESS), by_declaration("its first parameter"))
         # Beside a mask for the target, a decoder block's `src_mask` is that of its memory.
         assign_named_roles(subject, defaults, {"mask": names("target_mask")})
         assign_named_roles(subject, defaults, ROLES)
@@ -143,7 +144,8 @@ class Caller:
 
     @property
     def by_position(self) -> list[str]:
-        return self.spelling.by_position or [next(iter(self.defaults))]
+        first = list(self.defaults)[:1] or ([NAMELESS] if self.roles["x"] == NAMELESS else [])
+        return self.spelling.by_position or first
 
     def masks(self, scene: Scene, conventions: Mapping[str, str], turn: int) -> dict[str, Tensor]:
         def shaped(tensor: Tensor, feature: str) -> Tensor:

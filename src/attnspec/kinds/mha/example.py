@@ -1,7 +1,7 @@
 """Learns from a real call how a module lays out its tokens, and makes that call as small as it allows."""
 
 import math
-from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,12 +16,26 @@ from attnspec.kinds.mha.calling import CalledModule
 from attnspec.kinds.mha.cases import LONGEST_TRIED, MhaCase
 from attnspec.kinds.mha.form import mixes_along_the_batch, refusal
 from attnspec.kinds.mha.handover import hand_over
-from attnspec.kinds.mha.kept import Kept, choices, grid_among, links_to_batch, links_to_length
+from attnspec.kinds.mha.kept import (
+    Follower,
+    Kept,
+    choices,
+    followers_of_the_batch,
+    grid_among,
+    links_to_length,
+)
 from attnspec.kinds.mha.layouts import Grid, Shape
-from attnspec.kinds.mha.sizes import as_limit, at_grid, grids_near, unfit, unfit_in_some_batch
+from attnspec.kinds.mha.sizes import (
+    Trying,
+    as_limit,
+    at_grid,
+    grids_near,
+    try_grid,
+    unfit,
+    unfit_in_some_batch,
+)
 
 MOST_TOKENS = 8 * LONGEST_TRIED  # in a whole batch, for the example to be run as it is
-Trying = Callable[[CalledModule, MhaCase], Reason | None]
 Axes = tuple[int, Grid, int]  # the batch, the sides and the width
 
 
@@ -72,7 +86,7 @@ def main_argument(subject: CalledModule) -> str:
 def described(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
-    return f"a {type(value).__name__}"
+    return f"of type {type(value).__name__}"
 
 
 def axes_of(x: Tensor, layout: str) -> Axes:
@@ -132,15 +146,19 @@ def resized(subject: CalledModule, case: MhaCase, trying: Trying) -> MhaCase | N
     shape, kept = subject.caller.spelling.shape, subject.caller.spelling.kept
     own = shape.grid(case.length)
     links = list(links_to_length(kept.values(subject.example), case.length, own))
+    best: tuple[list[Grid], list[Follower]] = [], kept.followers
     for followers in choices(links, kept.followers):
         kept.followers = followers
-        may_grow = not kept.holds_a_mask_of_tokens(subject.example)
-        for grid in grids_near(own, shape):
-            is_allowed = may_grow or math.prod(grid) < math.prod(own)
-            if is_allowed and not trying(subject, other := at_grid(subject, case, grid)):
-                return other
-    at_grid(subject, case, own)  # another grid may have had as many cells
-    return None
+        most = math.prod(own) if kept.holds_a_mask_of_tokens(subject.example) else math.inf
+        grids = (grid for grid in grids_near(own, shape) if math.prod(grid) < most)
+        taken = list(islice((grid for grid in grids if not try_grid(subject, case, grid, trying)), 2))
+        if len(taken) > len(best[0]):
+            best = taken, followers
+        if len(taken) == 2:  # a wrong follower may suit one size by luck
+            break
+    taken, kept.followers = best
+    found = at_grid(subject, case, [*taken, own][0])
+    return found if taken and not trying(subject, found) else None
 
 
 def with_few_samples(subject: CalledModule, case: MhaCase) -> MhaCase:
@@ -149,12 +167,13 @@ def with_few_samples(subject: CalledModule, case: MhaCase) -> MhaCase:
     reasons: dict[int, Reason | None] = {1: None}
     if layout != "unbatched":
         axes = (1, 0) if layout == "sequence_first" else (0,)
-        links = list(links_to_batch(kept.values(subject.example), case.batch, axes))
-        for followers in choices(links, [one for one in kept.followers if one.follows != "batch"]):
+        sets = followers_of_the_batch(kept.values(subject.example), case.batch, axes, kept.followers)
+        for followers in sets:
             kept.followers = followers
             if not find_output(subject, case.but(batch=2 if case.batch == 3 else 3)):
                 break
         else:
+            kept.followers = sets[0]
             if reason := find_output(subject, case):
                 raise refused(subject, reason)
         reasons = {batch: unfit(subject, case.but(batch=batch)) for batch in (1, 2, 3)}

@@ -1,6 +1,7 @@
 """Replaces each argument of known role in an example by the audit's own, where the module takes that."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import partial
 from itertools import product
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnspec.core.reasons import absent
 from attnspec.inside.arguments import is_float, leaves
 from attnspec.kinds.mha.calling import CalledModule
 from attnspec.kinds.mha.calls import TABLES, Table
@@ -17,33 +19,42 @@ from attnspec.kinds.mha.masks import ASKED, readings
 
 SOURCE_ROLES = ("keys", "values", "context")
 TABLE_ROLES = ("table", "cos", "sin")
+MASK_ROLES = ("mask", "padding", "lengths")
 ONLY_WITH_ROWS = ("causal", "weights")
 
 
 def hand_over(subject: CalledModule, case: MhaCase, roles: Mapping[str, str], sources: list[str]) -> MhaCase:
     """`roles` and `sources` are what the signature says. Returns a case that the module takes."""
     spelling = subject.caller.spelling
-
-    def works() -> bool:
-        return not refusal(subject, case)
-
-    table = {role: name for role, name in roles.items() if role in TABLE_ROLES}
-    singles = {role: name for role, name in roles.items() if role not in (*SOURCE_ROLES, *TABLE_ROLES)}
-    # A flag may describe the mask beside it, so masks come last.
-    for role, name in sorted(singles.items(), key=lambda item: item[0] in ("mask", "padding")):
+    table, masks, named = (
+        {role: name for role, name in roles.items() if role in group}
+        for group in (TABLE_ROLES, MASK_ROLES, SOURCE_ROLES)
+    )
+    for role, name in roles.items():
         if role == "positions":
             release(subject, {role: name}, partial(takes_positions, subject, case))
-        elif role in ("mask", "padding") and subject.example.get(name) is not None:
-            release(subject, {role: name}, partial(takes_masks, subject, case, role))
-        elif not (subject.is_pooled and role in ONLY_WITH_ROWS):
-            release(subject, {role: name}, works)
+        elif role not in table | masks | named and not (subject.is_pooled and role in ONLY_WITH_ROWS):
+            release(subject, {role: name}, lambda: not refusal(subject, case))
     if table and not release(subject, table, partial(takes_a_table, subject, case)):
         spelling.table = None
-    named = {role: name for role, name in roles.items() if role in SOURCE_ROLES}
-    if sources and are_sequences(subject, case, sources, is_named=bool(named)):
-        spelling.sources = sources
-        if not release(subject, named, partial(takes_sources, subject, case), sources):
+    if not (sources and are_sequences(subject, case, sources, is_named=bool(named))):
+        sources, named = [], {}
+
+    def takes_both() -> bool:
+        limits = deepcopy(subject.limits)
+        if takes_sources(subject, case, sources) and all(takes_masks(subject, case, role) for role in masks):
+            return True
+        subject.limits = limits
+        return False
+
+    # A mask is as long as the keys, so neither may be able to change without the other.
+    if not (sources and release(subject, masks | named, takes_both, [*masks.values(), *sources])):
+        spelling.sources = []
+        for role, name in masks.items():
+            release(subject, {role: name}, partial(takes_masks, subject, case, role))
+        if not (sources and release(subject, named, partial(takes_sources, subject, case, sources), sources)):
             spelling.sources, spelling.widths = [], spelling.widths[:1]
+            subject.limits.refuse("context", because=absent("it takes no second sequence that can be varied"))
     kept = spelling.kept
     kept.followers = [one for one in kept.followers if one.place[0] in kept.names]
     return subject.adapt(case)
@@ -56,7 +67,7 @@ def release(
     kept, names = subject.caller.spelling.kept, names or list(roles.values())
     before, kept.names = kept.names, [name for name in kept.names if name not in names]
     subject.roles.update(roles)
-    if works() or any(map(subject.roles.is_the_users, names)):
+    if works() or (roles and all(map(subject.roles.is_the_users, names))):
         return True
     kept.names = before
     for role in roles:
@@ -66,8 +77,12 @@ def release(
 
 def takes_masks(subject: CalledModule, case: MhaCase, role: str) -> bool:
     """It must do without one too, or no law would know which keys are visible."""
-    if refusal(subject, case):
+    if refusal(subject, case := subject.adapt(case)):
         return False
+    if subject.example.get(subject.roles[role]) is None:
+        return True
+    if role == "lengths":
+        return not refusal(subject, case.but(padding="right"))
     features = ["padding"] if role == "padding" or subject.is_pooled else ASKED
     own = (feature for feature in features if feature != "padding" or subject.caller.padding_role == role)
     return any(readings(subject, case, feature)[0] for feature in own)
@@ -134,19 +149,23 @@ def are_sequences(subject: CalledModule, case: MhaCase, sources: list[str], *, i
     return is_named or (is_plain and not reach(subject, case, 0)[0, 1:].any())
 
 
-def takes_sources(subject: CalledModule, case: MhaCase) -> bool:
+def takes_sources(subject: CalledModule, case: MhaCase, sources: list[str]) -> bool:
     spelling, limits = subject.caller.spelling, subject.limits
+    spelling.sources = sources
     width, given = spelling.widths[0], [subject.example.get(name) for name in spelling.sources]
     own = [[width, *sizes_of_matrices(subject)] if value is None else [value.shape[-1]] for value in given]
     for others in dict.fromkeys(product(*own)):
         spelling.widths = (width, *others)
-        lengths = (OTHER_LENGTH, case.length)
-        if all(refusal(subject, case.but(context=length)) for length in lengths):
+        # A tensor that is kept may have the length of the example's own second sequence in it.
+        is_tied = any(isinstance(value, Tensor) and value.ndim > 1 for value in subject.kept_values)
+        lengths = (OTHER_LENGTH, case.length, 3) if is_tied else (OTHER_LENGTH, case.length)
+        reasons = [refusal(subject, case.but(context=length)) for length in lengths]
+        if any(reasons) if is_tied else all(reasons):
             continue
         if alone := refusal(subject, case):
             limits.always["context"] = OTHER_LENGTH
             limits.refuse("self", because=alone)
-        if reason := refusal(subject, case.but(context=OTHER_LENGTH)):
+        if reason := reasons[0]:
             limits.refuse("other_length", because=reason)
         return True
     return False

@@ -23,7 +23,7 @@ class Follower:
     place: Place
     axis: int | None  # None for an integer
     follows: str | int  # "batch", "length", or a side of the grid
-    less: int = 0  # a table may leave out the tokens before the grid
+    less: int = 0  # a table may leave out the tokens before the grid, or hold more
 
 
 Size = tuple[Place, int | None, int]  # an integer or an axis, with its value in the example
@@ -106,7 +106,9 @@ def links_to_length(values: Sequence[tuple[Place, Any]], length: int, grid: Grid
             if tuple(size for *_, size in run) == grid:
                 sides_are_given |= sizes is numbers
                 yield tuple(Follower(place, axis, side) for side, (place, axis, _) in enumerate(run))
-    for less in range(min(MOST_PREFIX + 1, (length + 1) // 2)):
+    # One table may cover two streams.
+    streams = dict.fromkeys(-value.shape[1] for _, value in values if may_be_keys(value))
+    for less in (*range(min(MOST_PREFIX + 1, (length + 1) // 2)), *streams):
         for place, axis, size in chain(numbers * (less == 0), *tensors):
             if size == length - less:
                 yield (Follower(place, axis, "length", less),)
@@ -115,12 +117,19 @@ def links_to_length(values: Sequence[tuple[Place, Any]], length: int, grid: Grid
             yield (Follower(place, None, grid.index(size)),)
 
 
-def links_to_batch(values: Sequence[tuple[Place, Any]], batch: int, axes: Sequence[int]) -> Iterator[Link]:
-    for place, value in values:
-        if isinstance(value, Tensor):
-            yield from ((Follower(place, a, "batch"),) for a in axes if value.shape[a : a + 1] == (batch,))
-        elif type(value) is int and value == batch and "batch" in str(place[0]).lower():
-            yield (Follower(place, None, "batch"),)
+def followers_of_the_batch(
+    values: Sequence[tuple[Place, Any]], batch: int, axes: Sequence[int], beside: Sequence[Follower]
+) -> list[list[Follower]]:
+    """The fewest first: a tensor that suits another batch as it is holds nothing for each sample."""
+    counts = [place for place, value in values if type(value) is int and value == batch]
+    named = [Follower(place, None, "batch") for place in counts if "batch" in place[0].lower()]
+    links = [
+        (Follower(place, axis, "batch"),)
+        for place, value in values
+        for axis in axes
+        if isinstance(value, Tensor) and value.shape[axis : axis + 1] == (batch,)
+    ]
+    return choices(links, [*(one for one in beside if one.follows != "batch"), *named])[::-1]
 
 
 def choices(links: Sequence[Link], beside: Sequence[Follower] = ()) -> list[list[Follower]]:

@@ -188,7 +188,7 @@ def find_masks(subject: CalledModule, case: MhaCase) -> None:
     # Beside a parameter such as `context_mask`, its mask may describe the first sequence alone.
     has_another = any("mask" in name for name in unknown_parameters(subject))
     for feature, asked in ASKED.items() if has_another else ():
-        crossing = subject.adapt(case.but(context=OTHER_LENGTH, **asked))
+        crossing = subject.adapt(case.but(context=OTHER_LENGTH, dtype=subject.dtypes[0], **asked))
         if subject.takes(crossing) and refusal(subject, crossing):
             limits.refuse("context", feature, because=absent("another parameter masks the second sequence"))
 

@@ -79,7 +79,7 @@ def learn_pairs(subject: MultiHead, anchor: MhaCase) -> None:
         "context": {"context": OTHER_LENGTH},
     }
     for (first, one), (second, other) in combinations(asked.items(), 2):
-        case = subject.adapt(anchor.but(**{"batch": 2, **one, **other}))
+        case = subject.adapt(anchor.but(**{"batch": 2, "dtype": subject.dtypes[0], **one, **other}))
         if {first, second} <= case.features().keys() and not subject.limits.conflicts(case):
             reason = attempt(partial(subject, case, subject.scene(case), path=SLOW), case).refusal
             if reason and reason.source in (Source.REFUSAL, Source.LIBRARY):
@@ -154,5 +154,6 @@ def list_offers(subject: MultiHead) -> None:
     if any(parameter.requires_grad for parameter in subject.original.parameters()):
         clause = "mha.gradients" if has_oracle and subject.formulas else "mha.backward"
         subject.offers.append(Offer("its backward pass", "backward", clause, certain=True))
-    passed = {roles["x"], *(offer.name for offer in subject.offers)}
+    sizes = (one.place[0] for one in caller.spelling.kept.followers if one.axis is None)
+    passed = {roles["x"], *sizes, *(offer.name for offer in subject.offers)}
     subject.unexercised = [name for name in caller.defaults if name not in passed]

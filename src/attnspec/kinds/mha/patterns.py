@@ -13,6 +13,7 @@ from attnspec.kinds.mha.leaks import LOUD, rewritten
 
 MASKS = ("mask", "sample_mask", "bias")
 NO_ROWS = "its output has no row for each token"
+OWN_PATTERN = "its tokens do not all see each other"
 ACROSS_A_GRID = (nn.GroupNorm, nn.InstanceNorm2d, nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d)
 
 
@@ -38,31 +39,40 @@ def may_have_a_pattern(subject: CalledModule) -> bool:
     return not {2, 3} & set(lengths) and (spelling.own_grid is not None or are_squares)
 
 
+def sees_unknown_keys(subject: CalledModule) -> bool:
+    """Whether its rule, mask and padding leave open which keys a token sees."""
+    shape = subject.caller.spelling.shape
+    return subject.is_pooled or shape.patterned or any(map(may_be_a_mask, subject.kept_values))
+
+
 def find_pattern(subject: CalledModule, case: MhaCase) -> None:
     """Settles what does not apply. A causal module is left to the rules for sequences."""
-    shape, limits = subject.caller.spelling.shape, subject.limits
+    spelling, shape = subject.caller.spelling, subject.caller.spelling.shape
     if subject.is_pooled:
-        limits.refuse("formula", because=by_declaration(NO_ROWS))
-        never_causal(subject, by_fit(NO_ROWS))
+        subject.limits.refuse("formula", because=by_declaration(NO_ROWS))
+        subject.conventions.pin("causality", "never", by_fit(NO_ROWS))
         refuse(subject, (*MASKS, "weights"), by_fit(NO_ROWS))
     elif may_have_a_pattern(subject) and not subject.crosses(subject.scene(case)):
         case = at_longest(subject, case)
-        keys = (0, case.length // 2, case.length - 1)
-        first, middle, last = (touched(subject, case, key) for key in keys)
-        is_causal = first.all() and not last[0] and not middle[0]
-        shape.patterned = not (is_causal or (first & middle & last).all())
-        shape.is_one_window = not is_causal and (subject.window_size or 0) ** 2 == case.length
-        # A declared window is a promise about a sequence, but on a grid it is the side of a square.
-        if shape.patterned and shape.rank == 1 and is_a_band(subject, middle, keys[1]):
-            shape.patterned = False
-        if shape.patterned:
-            because = by_fit("its tokens see each other in a pattern of its own")
-            subject.caller.spelling.beyond_the_formula = because.text
-            limits.refuse("weights", because=because)
-            if "causality" not in subject.conventions.pinned_by and "causal" not in subject.roles:
-                never_causal(subject, because)
+        shape.patterned = has_a_pattern(subject, case)
+        shape.is_one_window = (subject.declared_window or 0) ** 2 == case.length
+    if shape.patterned:
+        spelling.beyond_the_formula = OWN_PATTERN
+        causality = "optional" if "causal" in subject.roles else "never"
+        subject.conventions.pin("causality", causality, by_fit(OWN_PATTERN))
+    if "weights" in subject.roles and (shape.rank > 1 or sees_unknown_keys(subject)):
+        subject.limits.refuse("weights", because=by_fit("its keys need not be its tokens"))
     if shape.rank > 1 and (shape.patterned or any(map(mixes_a_grid, subject.module.modules()))):
-        refuse(subject, (*MASKS, "padding"), by_fit("no mask hides the cells of its grid from each other"))
+        features = (*MASKS, "padding") if subject.roles.keys() & {"mask", "padding", "lengths"} else ()
+        refuse(subject, features, by_fit("no mask hides the cells of its grid from each other"))
+
+
+def has_a_pattern(subject: CalledModule, case: MhaCase) -> bool:
+    """Other than everything, the causal triangle and a declared window along a sequence."""
+    centre = case.length // 2
+    first, middle, last = (touched(subject, case, key) for key in (0, centre, case.length - 1))
+    is_causal = first.all() and middle[centre:].all() and not (last[0] or middle[0])
+    return not (is_causal or (first & middle & last).all() or is_a_band(subject, middle, centre))
 
 
 def is_a_band(subject: CalledModule, reached: Tensor, key: int) -> bool:
@@ -72,10 +82,6 @@ def is_a_band(subject: CalledModule, reached: Tensor, key: int) -> bool:
 
 def mixes_a_grid(part: nn.Module) -> bool:
     return isinstance(part, ACROSS_A_GRID) or (isinstance(part, nn.Conv2d) and max(part.kernel_size) > 1)
-
-
-def never_causal(subject: CalledModule, because: Reason) -> None:
-    subject.conventions.pin("causality", "never", because)
 
 
 def refuse(subject: CalledModule, features: tuple[str, ...], because: Reason) -> None:

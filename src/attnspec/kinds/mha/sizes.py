@@ -1,8 +1,10 @@
 """Finds the lengths, grids and batches that a module takes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+
+from torch import nn
 
 from attnspec.core.reasons import Reason, Source, by_fit
 from attnspec.infer.attempt import attempt, restrict_sizes
@@ -12,6 +14,8 @@ from attnspec.kinds.mha.form import SLOW, refusal
 from attnspec.kinds.mha.layouts import Grid, Shape, squarest
 
 SIDES = (4, 8, 7, 6, 12, 14, 16, 3, 2)  # of square grids; windows and strides mostly divide one of these
+LARGE_SIDE = 16  # beyond the usual windows, and still cheap
+Trying = Callable[[CalledModule, MhaCase], Reason | None]
 
 
 def grids_near(own: Grid, shape: Shape) -> list[Grid]:
@@ -43,8 +47,30 @@ def unfit(subject: CalledModule, case: MhaCase) -> Reason | None:
 
 def unfit_in_some_batch(subject: CalledModule, case: MhaCase) -> Reason | None:
     """Windows that are folded into the batch may fit their mask in one batch by luck."""
-    batches = subject.limits.sizes.get("batch", [1, case.batch])
+    usual = (1, 2, 3) if subject.caller.spelling.kept.main else (1, 2)  # without an example, 3 is tried later
+    batches = subject.limits.sizes.get("batch", usual)
     return next(filter(None, (unfit(subject, case.but(batch=batch)) for batch in batches)), None)
+
+
+def try_grid(subject: CalledModule, case: MhaCase, grid: Grid, trying: Trying) -> Reason | None:
+    """A grid that is smaller than its window may make a module shrink that window for good."""
+    before = numbers_in(subject.copy_in(case.dtype))
+    reason = trying(subject, at_grid(subject, case, grid))
+    if len(grid) == 1 or numbers_in(subject.copy_in(case.dtype)) == before:
+        return reason
+    own = subject.caller.spelling.own_grid or grid
+    own = own if math.prod(own) <= LONGEST_TRIED else (LARGE_SIDE,) * len(own)
+    at_home = at_grid(subject, subject.adapt(case.but(batch=1)), own)
+    outputs = []
+    for _ in range(2):
+        outputs.append(attempt(lambda: subject(at_home, subject.scene(at_home)).tolist(), at_home).value)
+        subject.start_afresh()
+    at_grid(subject, case, grid)
+    return reason or (None if outputs[0] == outputs[1] else by_fit("on other grids it changes itself"))
+
+
+def numbers_in(module: nn.Module) -> list[object]:
+    return [value for part in module.modules() for value in vars(part).values() if isinstance(value, int)]
 
 
 def as_limit(reason: Reason) -> Reason:
@@ -75,7 +101,7 @@ def learn_grids(subject: CalledModule, anchor: MhaCase, own: Grid) -> None:
     for grid in grids_to_try(subject, own, reasons):
         length = shape.prefix + math.prod(grid)
         if length not in taken:
-            if reason := unfit_in_some_batch(subject, at_grid(subject, anchor, grid)):
+            if reason := try_grid(subject, anchor, grid, unfit_in_some_batch):
                 reasons.append(reason)
             else:
                 taken[length] = grid
