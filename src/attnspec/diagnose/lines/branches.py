@@ -84,7 +84,8 @@ def branch_clues(failing: Run, passing: list[Run], source: Source) -> Iterator[C
 
     options = {name for other in passing for name in options_between(failing, other)}
     handling = [one for one in reachable if one.reads & options]
-    clues = Counter(telling([one for one in handling if one in ran and not one.is_a_branch], MENTIONS))
+    clues: Counter[Clue] = Counter()
+    entered = set()
     for other in passing:
         theirs = statements_of(other, source)
         only = [one for one in ran if one not in theirs]
@@ -97,5 +98,7 @@ def branch_clues(failing: Run, passing: list[Run], source: Source) -> Iterator[C
         clues.update(telling(ways_in, LEADS_THERE))
         clues.update(telling([guard for guard in skips if guard not in ways_in], SKIPS))
         clues.update(telling(unreached, SKIPS + MENTIONS))
+        entered.update(ways_in)
+    clues.update(telling([one for one in handling if one in ran and one not in entered], MENTIONS))
     # A clue that several conditions give is worth more, but it is still one clue.
     return ((statement, weight * times**0.5) for (statement, weight), times in clues.items())

@@ -47,6 +47,8 @@ class Operations:
             for other in self.plain_definitions(statement) if weight > LAST_RIGHT else ():
                 most = FEEDS_IT if other.holds(ast.BinOp, ast.Compare, ast.Constant) else CALLS_IT
                 yield from self.with_definitions([(other, min(weight * FADING, most))])
+                if other.guard and other.guard is not statement.guard:  # as that which picks a default
+                    yield other.guard, CALLS_IT
 
     def thrown_away(self) -> Iterator[Clue]:
         """A statement that only computes, or a right stage that nothing reads."""

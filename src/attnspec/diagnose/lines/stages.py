@@ -45,10 +45,9 @@ class Numbers:
         return "part" if self.size < stage.size and len(self.sorted) >= FEWEST_IN_A_PART else None
 
 
-def matrices_of(pattern: Tensor) -> Tensor:
-    """Each distinct one, as a row."""
-    rows: Tensor = torch.unique(pattern.reshape(-1, pattern.shape[-2] * pattern.shape[-1]), dim=0)
-    return rows
+def pieces(pattern: Tensor, axes: int) -> set[bytes]:
+    """Its distinct rows, or with two axes its distinct matrices."""
+    return {piece.tobytes() for piece in pattern.reshape(-1, math.prod(pattern.shape[-axes:])).numpy()}
 
 
 @dataclass(frozen=True)
@@ -82,12 +81,15 @@ class Stages:
         return any(math.isclose(number, factor, rel_tol=tolerance) for factor in allowed)
 
     def has_pattern(self, tensor: Tensor) -> bool | None:
-        """None unless it is two numbers, or truth values, laid out in matrices of the patterns' size."""
-        alike = [pattern for pattern in self.patterns if pattern.shape[-2:] == tensor.shape[-2:]]
+        """None if that cannot be told, as of anything but two numbers in rows of the patterns' length."""
+        alike = [pattern for pattern in self.patterns if pattern.shape[-1:] == tensor.shape[-1:]]
         if not alike or len(numbers := torch.unique(as_float64(tensor))) != 2:
             return None
         if not all(number in (-1, 0, 1) or number < HIDDEN for number in numbers.tolist()):
             return False
         high = as_float64(tensor) == numbers[1]
-        readings = matrices_of(high), matrices_of(~high)
-        return any(matrices_of(pattern).equal(reading) for pattern in alike for reading in readings)
+        pairs = [(pattern, reading) for pattern in alike for reading in (high, ~high)]
+        if alike[0].shape[-2:] == tensor.shape[-2:]:
+            return any(pieces(pattern, 2) == pieces(reading, 2) for pattern, reading in pairs)
+        # Right rows may still be in the wrong order.
+        return None if any(pieces(reading, 1) <= pieces(pattern, 1) for pattern, reading in pairs) else False
