@@ -35,7 +35,7 @@ PLAIN |= dict.fromkeys(("context", "mask", "padding"))
 
 @law("mha.traces", mha_cases(needs="formula non_causal self", trace=list(TRACES), **PLAIN, draws=0))
 def test_the_subject_gives_the_trace(module, case):
-    formula, case = next(module.explained(case))
+    formula = module.fitted()
     scene, weights, _, exact = replayed(TRACES[case.trace], case.torch_dtype)
     assume(not case.causal and replace(formula.design, table_roundoff=0) == design_of(TRACES[case.trace]))
     assume(

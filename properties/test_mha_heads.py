@@ -15,26 +15,15 @@ def with_bare_heads(formula, case):
 
 @law("mha.head_order", mha_cases(needs="formula", formula=True, draws=0))
 def test_heads_are_concatenated_in_order(module, case):
-    for formula, near in module.explained(case):
-        formula.assert_agrees(near, *with_bare_heads(formula, near))
+    formula = module.fitted()
+    formula.assert_agrees(case, *with_bare_heads(formula, case))
 
 
 @law("mha.head_independence", mha_cases(needs="formula", formula=True, draws=0))
 def test_rewriting_one_heads_queries_leaves_the_other_heads_alone(module, case):
-    apart = [
-        (formula, near) for formula, near in module.explained(case) if has_separate_heads(formula.design)
-    ]
-    assume(apart)
-    for formula, near in apart:
-        assert_heads_are_independent(formula, near)
-
-
-def has_separate_heads(design):
-    return design.heads > 1 and not (design.norm and design.norm.across_heads)
-
-
-def assert_heads_are_independent(formula, case):
-    heads = formula.design.heads
+    formula = module.fitted()
+    heads, norm = formula.design.heads, formula.design.norm
+    assume(heads > 1 and not (norm and norm.across_heads))
     scene, weights = with_bare_heads(formula, case)
     before = formula.expect(scene, weights).around(formula(case, scene, weights))
 

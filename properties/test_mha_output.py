@@ -1,11 +1,15 @@
 """A multi-head module computes the formula and its gradients, however it stores its projections."""
 
+from functools import partial
+
 import torch
 
 from attnspec import Bounded, assert_within, assume, law
-from attnspec.core.errors import Undecided, blaming
+from attnspec.core.errors import blaming
+from attnspec.inside.slopes import NOT_THE_SLOPE, slope_of
 from attnspec.kinds.mha.calling import Path
 from attnspec.kinds.mha.oracle import attention_of
+from attnspec.kinds.mha.storage import indices_of
 from attnspec.mha import mha_cases
 
 MASKS = [None, "shared", "each", "bias"]
@@ -18,17 +22,10 @@ def test_the_output_agrees_with_the_oracle(module, case):
     module.assert_agrees(case)
 
 
-@law("mha.output", mha_cases(**FORMULA, batch=1, length=3, matrices="selecting", draws=0))
-def test_no_attention_in_it_is_left_unjudged(module, case):
-    if module.unexplained:
-        raise Undecided(module.unexplained)
-    module.assert_agrees(case)
-
-
 @law("mha.fusion", mha_cases(**FORMULA, matrices="selecting", draws=0))
 def test_fused_projections_equal_separate_ones(module, case):
-    owners = [formula.owners.values() for formula, _ in module.explained(case)]
-    assume(any(len({parameter for parameter, _ in each}) < len(each) for each in owners))
+    owners = module.fitted().owners.values()
+    assume(len({parameter for parameter, _ in owners}) < len(owners))
     module.assert_agrees(case)
 
 
@@ -37,15 +34,15 @@ def test_fused_projections_equal_separate_ones(module, case):
     mha_cases(needs="formula backward", formula=True, backward=True, mask=MASKS, matrices="dense"),
 )
 def test_the_gradients_agree_with_the_oracle(module, case):
-    for formula, near in module.explained(case):
-        scene, weights = formula.inputs(near)
-        assume(formula.subject.visible(scene).any(-1).all())
-        formula.assert_agrees(near, scene, weights)  # or a wrong forward pass would be blamed on the backward
-        upstream = near.normal("upstream", *formula(near, scene, weights).shape) * formula.subject.real(scene)
-        found = formula.gradients(near, scene, weights, upstream)
-        for name, expected in formula.expect_gradients(near, scene, weights, upstream).items():
-            with blaming(None if found[name].any() else f"No gradient flows into {name}."):
-                assert_within(found[name], expected, f"gradient of {name}")
+    formula = module.fitted()
+    scene, weights = formula.inputs(case)
+    assume(module.visible(scene).any(-1).all())
+    formula.assert_agrees(case, scene, weights)  # or a wrong forward pass would be blamed on the backward
+    upstream = case.normal("upstream", *formula(case, scene, weights).shape) * module.real(scene)
+    found = formula.gradients(case, scene, weights, upstream)
+    for name, expected in formula.expect_gradients(case, scene, weights, upstream).items():
+        with blaming(None if found[name].any() else f"No gradient flows into {name}."):
+            assert_within(found[name], expected, f"gradient of {name}")
 
 
 @law("mha.backward", mha_cases(needs="backward", backward=True, length=[3, 8], matrices="dense", draws=0))
@@ -57,6 +54,35 @@ def test_a_finite_gradient_reaches_the_tokens(module, case):
     for name, gradient in found.items():
         assert gradient.isfinite().all(), f"the gradient of {name} is not finite"
     assert any(found[name].any() for name in scene.tokens), "no gradient reaches the tokens"
+
+
+@law("mha.backward", mha_cases(needs="backward", backward=True, length=5, batch=2, matrices="dense", draws=0))
+def test_the_gradients_are_the_slopes_of_the_forward_pass(module, case):
+    """Where no formula gives them, along a random direction of the tokens and one of the weights."""
+    scene = module.scene(case)
+    assume(
+        not module.formula and case.dtype in ("float32", "float64") and module.visible(scene).any(-1).all()
+    )
+    output = module.settled(case, scene)
+    upstream = case.normal("upstream", *output.value.shape).double() * module.real(scene)
+    found = module.gradients(case, scene, upstream, None, Path(grad=True))
+    noise = output.bound.where(module.real(scene), 0).max() * upstream.norm()
+    moves = {"x": case.normal("move", *scene.x.shape), "parameters": torch.zeros_like(module.values)}
+    for name, index in indices_of(module.module).items():
+        size = module.values[index].square().mean().sqrt() * (name in module.learnt)
+        moves["parameters"][index] = size * case.normal(name, *index.shape).float()
+
+    def value_at(name, step):
+        x, values = (
+            start + step * moves[one] * (one == name)
+            for one, start in (("x", scene.x), ("parameters", module.values))
+        )
+        return (module(case, scene.but(x=x), values).double().where(module.real(scene), 0) * upstream).sum()
+
+    for name, move in moves.items():
+        with blaming(f"{NOT_THE_SLOPE} If that is intended, pass --set without=backward."):
+            claimed = (found[name].cpu().double() * move).sum()
+            assert_within(claimed, slope_of(partial(value_at, name), noise), f"the slope along {name}")
 
 
 @law("mha.weights", mha_cases(needs="weights", weights=True, mask=MASKS))

@@ -131,7 +131,8 @@ NAMES = {
     "rotary_word": "rotary rope",
     "adding_word": "additive",
     "heads_word": "attention attn mha mhsa transformer qkv query head heads",
-    "other_mixer_word": "mamba ssm rwkv retention hyena performer deltanet linearattention linearattn gla",
+    "other_mixer_word": "mamba ssm rwkv retention hyena performer deltanet linearattention linearattn gla "
+    "lightning xca crosscovariance factoratt factorattn channelattention",
     # Rotary declarations. A "bare" name counts only on a rotary part, or beside other rotary fields.
     "rotary_part": "rope rotary rotary_emb rotary_embedding rotary_pos_emb",
     "rotary_config": "model_args hparams",
@@ -181,6 +182,19 @@ NAMES = {
     "turned_layers": "no_rope_layers",  # despite its name, 1 marks a layer that turns
     "scaled_layers": "rope_scaling_layers",
     "layer_bases": "layer_rope_theta",
+    # Inside a layer
+    "context_word": "context encoder cross memory cond condition added",
+    "attention_part_word": "q k v o wq wk wv wo query key value out output proj dense norm layernorm "
+    "relative rel sink sinks gate",
+    "state_space_weight": "A_log dt_bias",
+    "gain_word": "scale scaling multiplier mult",
+    "relative_word": "relative rel rpe rpb",
+    "frequency_attribute": "inv_freq inv_freqs freqs freq theta inv_frequency frequencies",
+    "turned_values_switch": "rotary_value rotary_embed_values rope_values",
+    "decaying_rotary_switch": "use_xpos rotary_xpos xpos xpos_rel_pos xpos_scale_base",
+    "whole_head_width": "qk_head_dim q_head_dim",
+    "chunk_length": "attention_chunk_size",
+    "alibi_setting": "alibi_bias_max alibi_num_heads",
     # The rest
     "module": "module",
     "eps": "eps variance_epsilon",

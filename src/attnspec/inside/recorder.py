@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,17 +18,30 @@ from attnspec.core.torch_private import Dispatching, Operator, loaded_dynamo, sc
 from attnspec.inside.tape import OPAQUE, Call, Step, Tape, Value
 from attnspec.inside.unfused import unfused
 
-Place = tuple[int, int, tuple[int, ...], tuple[int, ...], torch.dtype]  # storage, offset, shape, strides
 PLUMBING = ("torch", "einops", "einx", "opt_einsum", "contextlib", "attnspec")  # whose lines explain nothing
-LARGEST_COPIED = 2**14  # elements of a weight or a buffer; a larger one is only referred to
+LARGEST_COPIED = 2**16  # bytes of a weight or a buffer; a larger one is only referred to
 ANGLES = ("cos", "sin", "polar")  # a table of these turns its operand, however its frequencies were learnt
 REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "var", "std", "var_mean", "std_mean", "logsumexp"}
 REDUCTIONS |= {"linalg_vector_norm", "norm", "all", "any"}
 
 
+class Place(NamedTuple):
+    """Tensors that agree in all this are one tensor, however they were made."""
+
+    storage: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    conjugated: bool
+
+    def of(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, self.offset)
+
+
 def place_of(tensor: Tensor) -> Place:
-    storage = tensor.untyped_storage().data_ptr()
-    return storage, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype
+    layout = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    return Place(tensor.untyped_storage().data_ptr(), *layout, tensor.dtype, tensor.is_conj())
 
 
 @cache
@@ -63,7 +76,7 @@ def replayed(operator: Operator, *args: Any, **kwargs: Any) -> list[Tensor]:
         if isinstance(tensor := holder[key], Tensor):  # type: ignore[index]
             holder[key] = tensor.clone()  # type: ignore[index]
     if name in ("view", "unsafe_view", "view_as_complex"):
-        given[0] = given[0].clone(memory_format=torch.contiguous_format)
+        given[0] = given[0].contiguous()
     return results_of(*outcome(operator, given, kwargs))
 
 
@@ -74,9 +87,9 @@ def overwritten(old: Tensor, new: Tensor, *, sources: Tensor) -> list[Tensor]:
 def overlap(reader: Place, writer: Place, storage: Tensor) -> Tensor:
     """For each element of one view of a storage, its index in another view, or -1."""
     slots = torch.full((storage.untyped_storage().nbytes() // storage.element_size(),), -1)
-    written = slots.as_strided(writer[2], writer[3], writer[1])
+    written = writer.of(slots)
     written.copy_(torch.arange(written.numel()).view(written.shape))
-    return slots.as_strided(reader[2], reader[3], reader[1]).to(storage.device)
+    return reader.of(slots).to(storage.device)
 
 
 def is_unchanged(before: Tensor, now: Tensor) -> bool:
@@ -90,11 +103,12 @@ class Recorder(Dispatching):  # type: ignore[no-untyped-call]
         self.paths = {part: path for path, part in parts}
         self.stack = [Call("", thing if isinstance(thing, nn.Module) else None)]
         self.tape = Tape(calls=list(self.stack))
-        self.learnt = {place_of(weight)[0]: frozenset([name]) for name, weight in learnt.items()}
-        self.live = {place_of(tensor)[0] for tensor in live}
+        self.learnt = {place_of(weight).storage: frozenset([name]) for name, weight in learnt.items()}
+        self.live = {place_of(tensor).storage for tensor in live}
         self.latest: dict[Place, tuple[Value, int]] = {}  # with the number of writes that it reflects
         self.writes: dict[int, list[tuple[Place, Value]]] = defaultdict(list)  # to each storage
         self.storages: dict[int, torch.UntypedStorage] = {}  # held, so that no address is used twice
+        self.copies: dict[int, torch.UntypedStorage] = {}  # of each, since it was last written
         self.older: set[int] = set()  # storages that were there before the pass
 
     def dispatch(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -116,10 +130,13 @@ class Recorder(Dispatching):  # type: ignore[no-untyped-call]
             step.inputs = []
         step.pointwise = torch.Tag.pointwise in operator.tags
         step.reduces = name in REDUCTIONS and not step.pointwise
+        changed = [one for one in written if one.numel() and torch.Tag.inplace_view not in operator.tags]
+        for tensor in changed:
+            self.copies.pop(place_of(tensor).storage, None)
         self.append(step, results)
-        for tensor in written if torch.Tag.inplace_view not in operator.tags else ():
+        for tensor in changed:
             place = place_of(tensor)
-            self.writes[place[0]].append((place, value := self.latest[place][0]))
+            self.writes[place.storage].append((place, value := self.latest[place][0]))
             self.hold(tensor, value)
         return returned
 
@@ -131,7 +148,7 @@ class Recorder(Dispatching):  # type: ignore[no-untyped-call]
 
     def value_of(self, tensor: Tensor) -> Value:
         """What it holds now, which may have been written through another view of its storage."""
-        storage = (place := place_of(tensor))[0]
+        storage = (place := place_of(tensor)).storage
         if place not in self.latest:
             if storage not in self.storages:
                 self.older.add(storage)
@@ -143,20 +160,27 @@ class Recorder(Dispatching):  # type: ignore[no-untyped-call]
             step = self.step("overwritten", function, (value, new), {}, [value, new])
             step.lines, step.origin = (new.step.lines, new.step.origin) if new.step else ((), ())
             [value] = self.append(step, [tensor])
-            value.tensor = function(*step.arguments({})[0])[0] if writer[4] == place[4] else value.tensor
+            if writer.dtype == place.dtype and writer is not self.writes[storage][-1][0]:
+                [value.tensor] = function(*step.arguments({})[0])
         if storage not in self.older and not is_unchanged(value.tensor, tensor):
-            now = tensor.detach().clone()
-            [value] = self.append(self.step(OPAQUE, lambda: [now], (), {}, []), [tensor])
+            self.copies.pop(storage, None)
+            [value] = self.append(self.step(OPAQUE, list, (), {}, []), [tensor])
         return value
 
     def copy_of(self, tensor: Tensor) -> Tensor:
-        is_large = tensor.numel() > LARGEST_COPIED and place_of(tensor)[0] in self.older
-        return tensor.detach() if is_large else tensor.detach().clone()
+        """All the views of a storage share one copy of it."""
+        place, storage = place_of(tensor), tensor.untyped_storage()
+        if place.storage in self.older and storage.nbytes() > LARGEST_COPIED:
+            return tensor.detach()
+        if place.storage not in self.copies:
+            self.copies[place.storage] = storage.clone()
+        copy = tensor.new_empty(0).set_(self.copies[place.storage], place.offset, place.shape, place.strides)
+        return copy.conj() if place.conjugated else copy
 
     def hold(self, tensor: Tensor, value: Value) -> Value:
         place = place_of(tensor)
-        self.storages[place[0]] = tensor.untyped_storage()
-        self.latest[place] = value, len(self.writes[place[0]])
+        self.storages[place.storage] = tensor.untyped_storage()
+        self.latest[place] = value, len(self.writes[place.storage])
         return value
 
     def step(
@@ -194,7 +218,7 @@ class Recorder(Dispatching):  # type: ignore[no-untyped-call]
         storages = {address: weakref.ref(storage) for address, storage in self.storages.items()}
         self.storages.clear()
         for place, (value, _) in self.latest.items():
-            value.kept = storages[place[0]]() is not None
+            value.kept = storages[place.storage]() is not None
         return self.tape
 
 

@@ -12,11 +12,18 @@ from attnspec.core.cases import Case
 SMALLEST, LARGEST_LEARNT = 1e-30, 1e3
 LARGEST_FROZEN = 1e8  # a frozen parameter may be a constant, such as a rotary base
 GAIN = re.compile(r"(weight|scale|gain|gamma|temperature|\bg)$")
+TABLE = re.compile(r"(^|[._])(mask|cos|sin|freqs?|slopes)($|[._])")
 
 
 def weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
     """Integers index or count, and a lazy layer that no call has reached has no shape."""
     return {name: p for name, p in module.named_parameters() if p.is_floating_point() and not is_lazy(p)}
+
+
+def learnt_names(module: nn.Module) -> frozenset[str]:
+    """A frozen parameter may be a mask or a table. If all are frozen, only their names tell which."""
+    trained = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
+    return frozenset(trained or (name for name, _ in module.named_parameters() if not TABLE.search(name)))
 
 
 def awaits_a_call(thing: object) -> bool:

@@ -56,9 +56,9 @@ class Models:
                     self.program.call_it(weight, place(name, path))
 
     def origin(self, module: nn.Module) -> tuple[str, nn.Module]:
-        """The part of the subject that `module` is a copy of: a block's attention is also judged alone."""
+        """The part of the subject that `module` is a copy of."""
         parts = dict(self.fresh.named_modules()) if isinstance(self.fresh, nn.Module) else {}
-        for path in (self.kind.path_of(module), *parts):
+        for path in parts:
             if type(parts.get(path)).__qualname__ == type(module).__qualname__:
                 return path, parts[path]
         raise Unwritable(f"the law calls a {type(module).__name__} that is no part of the subject")

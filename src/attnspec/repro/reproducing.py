@@ -37,10 +37,6 @@ class Reproducing:
         """The tensors that the audit wrote into this copy, which a script must hold."""
         return dict(weights_of(module))
 
-    def path_of(self, module: nn.Module) -> str:
-        """The part of the subject that this is a copy of, or nothing for the whole."""
-        return ""
-
     def only_sizes_a_bound(self, module: nn.Module) -> bool:
         """A script states such a copy's results as numbers, and does not call it."""
         return False

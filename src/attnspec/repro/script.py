@@ -58,7 +58,9 @@ def loading(target: str, kind: "Reproducing") -> tuple[str, Any]:
         built = instantiate(loaded.thing)
     except AuditError as error:
         raise Unwritable(str(error)) from None
-    spelt = ast.unparse(InSource(loaded.borrowed).visit(expression)) + "()" * (built is not loaded.thing)
+    spelt = ast.unparse(InSource(loaded.borrowed).visit(loaded.expression)) + "()" * (
+        built is not loaded.thing
+    )
     return f"{importing(source, loaded)}subject = {spelt}\n{adapting(built)}{bridge(kind.subject)}", built
 
 

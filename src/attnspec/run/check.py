@@ -53,7 +53,7 @@ def is_needed(law: Law, subject: Subject) -> bool:
         return True
     limit = subject.limits.against(law.cases.needs)
     return clause(law.clause).core and not (
-        limit and limit.because.source in (Source.USER, Source.DECLARATION)
+        limit and limit.because.source in (Source.USER, Source.DECLARATION, Source.FIT)
     )
 
 

@@ -5,7 +5,7 @@ from attnspec.kinds import LAWS, SPEC
 
 KIND = Kind(
     name="decoder",
-    chapters=(SPEC / "decoder.md",),
+    chapters=(SPEC / "decoder.md", SPEC / "sites.md"),
     laws=LAWS,
     probing="attnspec.kinds.decoder.probing",
     diagnoser="attnspec.kinds.decoder.diagnosis:DecoderDiagnoser",

@@ -58,12 +58,16 @@ class DecoderCase(Case):
     positions: bool = False  # whether they are passed even where the model could count them
     against: bool = False
     gradients: bool = False
+    sites: bool = False  # the law looks inside
+    beyond: bool = False  # the positions lie past its context, where some rotary schemes change
 
     def features(self) -> Features:
         cached, has_many_steps = bool(self.split), self.split == "steps" and self.length - 1 > MOST_STEPS
         asked = [
             ("against", self.against, "against"),
             ("gradients", self.gradients, "gradients"),
+            ("sites", self.sites, "sites"),
+            ("beyond", self.beyond, "beyond"),
             ("loss", self.loss, "loss"),
             ("cache", cached, "split"),
             (

@@ -13,15 +13,12 @@ from attnspec.core.errors import Violation
 from attnspec.core.reasons import absent, gap
 from attnspec.infer.attempt import attempt, refusal
 from attnspec.inside.copies import copy_of
+from attnspec.inside.slopes import NOT_THE_SLOPE, slope_of
 from attnspec.inside.weights import weights_of
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
 from attnspec.kinds.decoder.loss import labelled, returned_loss
 from attnspec.kinds.decoder.signature import FORBIDDEN, comparable
 from attnspec.kinds.decoder.subject import Decode
-
-# Relative to each weight's size. The first is near the cube root of float32's roundoff, where a central
-# difference errs least; the second shows how far the slope bends within it.
-STEPS = (2**-8, 2**-10)
 
 
 class WrongGradient(Violation):
@@ -32,8 +29,7 @@ class WrongGradient(Violation):
     ) -> None:
         super().__init__(
             message,
-            diagnosis="The gradients are not those of the forward pass, as when a tensor is detached or a "
-            "backward function is wrong. If that is intended, pass --set without=gradients.",
+            diagnosis=f"{NOT_THE_SLOPE} If that is intended, pass --set without=gradients.",
         )
         self.upstream, self.direction, self.allowed = upstream, direction, allowed
 
@@ -91,11 +87,8 @@ def slopes(
             weight.detach().add_((step * moves[name]).to(weight))
         return (comparable(output_of(model, case, module, grad=False)) * upstream).sum()
 
-    here = value_at(0)
-    one_sided = torch.stack([(value_at(h) - here) / h for step in STEPS for h in (step, -step)])
-    rounding = model.noise(case, model.inputs(case)) * upstream.norm() / STEPS[0]
     claimed = torch.stack([(as_float64(gradients[name]) * move).sum() for name, move in moves.items()]).sum()
-    return claimed, Bounded(one_sided[:2].mean(), 2 * (one_sided.max() - one_sided.min()) + rounding)
+    return claimed, slope_of(value_at, model.noise(case, model.inputs(case)) * upstream.norm())
 
 
 def find_training(model: Decode, case: DecoderCase) -> None:

@@ -35,6 +35,7 @@ from attnspec.kinds.decoder.masks import (
 )
 from attnspec.kinds.decoder.nearness import find_roles, free_parameters
 from attnspec.kinds.decoder.signature import ROLES, TOKENS, table_sizes
+from attnspec.kinds.decoder.sites import find_sites
 from attnspec.kinds.decoder.subject import Decode
 from attnspec.loading.targets import Pretrained
 
@@ -121,10 +122,10 @@ def probe(model: Decode) -> None:
         offer_positions(model)
         find_training(model, case.but(training=True))
         find_gradients(model, case.but(gradients=True))
+        find_sites(model, model.adapt(anchor.but(batch=min(2, case.batch), length=17, sites=True)))
     model.plain = frozenset(anchor.features())
     model.unexercised = [name for name in model.parameters if name not in model.roles.values()]
-    model.caveats.append("its attention is held to the laws, not to the formula")
-    if model.conventions["logits"] == "last":
+    if model.conventions["logits"] == "last" and not model.found_layers:
         model.caveats.append("it gives only its last logits, in which no leak from the future can show")
 
 
@@ -152,7 +153,8 @@ def first_call(model: Decode) -> tuple[DecoderCase, int]:
             reasons.append(reason)
     advice = f"Wrap it in a module that maps {CONTRACT}, or choose another kind with --as."
     if unknown := [name for name in free_parameters(model) if model.parameters[name] is REQUIRED]:
-        advice = f"Say what it needs with --set role.{unknown[0]}={'|'.join(ROLES)}, or wrap it."
+        advice = f"Give a real call with --example, or say what it needs with --set role.{unknown[0]}="
+        advice += f"{'|'.join(ROLES)}."
     raise takes_no_call(model, reasons, advice)
 
 

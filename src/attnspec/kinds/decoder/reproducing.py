@@ -12,10 +12,11 @@ from attnspec.core.autodiff import tensors_in
 from attnspec.core.cases import Case
 from attnspec.core.laws import Law
 from attnspec.infer.attempt import attempt
+from attnspec.inside.slopes import STEPS
 from attnspec.inside.weights import enliven, weights_of
 from attnspec.kinds.decoder import pretrained
 from attnspec.kinds.decoder.cases import DecoderCase
-from attnspec.kinds.decoder.gradients import STEPS, WrongGradient, as_trained, inputs_of, trainable
+from attnspec.kinds.decoder.gradients import WrongGradient, as_trained, inputs_of, trainable
 from attnspec.kinds.decoder.leaks import SCALES, GradientLeak
 from attnspec.kinds.decoder.prelude import check_no_gradient, check_slope
 from attnspec.kinds.decoder.subject import Decode

@@ -19,9 +19,9 @@ from attnspec.core.trial import compared, subject_code
 from attnspec.infer.roles import assign_named_roles, assign_users_roles
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.infer.vocabulary import names
+from attnspec.inside import inspected
 from attnspec.inside.arguments import Place, by_name, copied, cycled, is_float, rebuilt
 from attnspec.inside.copies import copy_of
-from attnspec.inside.modules import ModuleSubject
 from attnspec.inside.noise import jittered
 from attnspec.kinds.decoder.cases import LONGEST, DecoderCase, Inputs
 from attnspec.kinds.decoder.opening import Opening
@@ -42,7 +42,7 @@ class Form:
     original: Contract | None
 
 
-class Decode(ModuleSubject):
+class Decode(inspected.Inspected):
     kind: ClassVar[str] = "decoder"
     choices: ClassVar = {
         "weights": ("random", "real"),
@@ -55,9 +55,17 @@ class Decode(ModuleSubject):
         "positions": ("per_row", "shared"),
         "packing": ("document_ids", "position_ids"),
         "packed_positions": ("restart", "continue"),
+        **inspected.CHOICES,
         "float32_products": CONVENTIONS["float32_products"],
     }
-    declarable = ("vocabulary", "length", "ignore_index", "label_smoothing", "remote_code")
+    declarable = (
+        "vocabulary",
+        "length",
+        "ignore_index",
+        "label_smoothing",
+        "remote_code",
+        *inspected.SETTINGS,
+    )
     # Each finer feature, with those that it is a part of.
     implies: ClassVar = {
         "ignored": ("loss",),
@@ -67,10 +75,11 @@ class Decode(ModuleSubject):
         "chunks": ("cache",),
         "cached_batches": ("cache", "batches"),
         "cached_padding": ("cache", "padding"),
+        "beyond": ("sites",),
     }
     features = (
         *("loss", "padding", "packing", "cache", "positions", "training", "gradients", "against"),
-        *("batches", "other_lengths", *implies),
+        *("batches", "other_lengths", "sites", *implies),
     )
 
     def __init__(self, module: Any, options: Options) -> None:

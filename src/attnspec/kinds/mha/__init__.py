@@ -5,7 +5,7 @@ from attnspec.kinds import LAWS, SPEC
 
 KIND = Kind(
     name="mha",
-    chapters=(SPEC / "mha.md",),
+    chapters=(SPEC / "mha.md", SPEC / "sites.md"),
     laws=LAWS,
     probing="attnspec.kinds.mha.probing",
     diagnoser="attnspec.kinds.mha.diagnosis:ModuleDiagnoser",

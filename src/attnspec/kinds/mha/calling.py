@@ -17,9 +17,11 @@ from attnspec.core.precision import CONVENTIONS
 from attnspec.core.subject import C
 from attnspec.core.torch_private import tree_map_only
 from attnspec.core.trial import subject_code
+from attnspec.infer.rotary.declared import users_base
+from attnspec.inside import inspected
 from attnspec.inside.arguments import by_name
 from attnspec.inside.copies import copy_of
-from attnspec.inside.modules import ModuleSubject, evaluating_copy
+from attnspec.inside.modules import evaluating_copy
 from attnspec.inside.noise import Jitter
 from attnspec.inside.weights import enliven, weights_of
 from attnspec.kinds.attention.inputs import Inputs, Window
@@ -45,7 +47,7 @@ class Path:
 PLAIN = Path()
 
 
-class CalledModule(ModuleSubject):
+class CalledModule(inspected.Inspected):
     kind: ClassVar[str] = "mha"
     choices: ClassVar = {
         "layout": ("batch_first", "sequence_first", "unbatched", "channels_first"),
@@ -54,17 +56,15 @@ class CalledModule(ModuleSubject):
         "mask": ("keep", "block", "additive"),
         "padding": ("keep", "block", "additive"),
         "window_edge": ("exclusive", "inclusive", "halved", "by_mask"),
-        "grouping": ("blocks", "cycle"),
-        "rotary": ("as_declared", "unused"),
         "output_projection": ("as_declared", "unused"),
-        "architecture": ("softmax", "other"),
+        **inspected.CHOICES,
         "float32_products": CONVENTIONS["float32_products"],
     }
     rare: ClassVar = {
         ("layout", "sequence_first"): "Its tokens mix along the first axis, and nothing declares that. "
         "Given (batch, length, width), it attends across the batch."
     }
-    declarable = ("width", "heads", "window", "scale", "rotary_base")
+    declarable = ("width", "window", *inspected.SETTINGS)
     features = (
         *("causal", "non_causal", "self", "context", "other_length"),
         *("mask", "sample_mask", "bias", "padding", "lengths", "cache", *SWITCHES),
@@ -120,14 +120,11 @@ class CalledModule(ModuleSubject):
     def declared(self, name: str) -> Any:
         if name in ("heads", "window"):
             return self.declared_size(name) or declared(self.module, name)
-        if (text := self.options.settings.get(name)) is None:
-            return None if name == "scale" else declared(self.module, name)  # scale.py weighs those
-        try:
-            if 0 < float(text) < torch.inf:
-                return float(text)
-        except ValueError:
-            pass
-        raise AuditError(f"{name} must be a positive number, not {text!r}.")
+        if name == "scale":
+            return self.declared_scale()  # `Scales` weighs the module's own word
+        return (users_base(self.options.settings) if name == "rotary_base" else None) or declared(
+            self.module, name
+        )
 
     def adapt(self, case: C) -> C:
         if self.caller.padding_role == "lengths" and getattr(case, "padding", None):

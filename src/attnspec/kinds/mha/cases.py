@@ -12,7 +12,14 @@ from attnspec.core.options import DTYPES
 
 LENGTHS = (1, 2, 3, 5, 8, 17, 33, 70, 130, 260)
 LONGEST_TRIED = 1024  # a module gets more tokens than this only if it takes no fewer
-SWITCHES = ("positions", "formula", "backward", "training", "weights")  # each is a feature of that name
+SWITCHES = (
+    "positions",
+    "formula",
+    "backward",
+    "training",
+    "weights",
+    "sites",
+)  # each is a feature of that name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +67,7 @@ class MhaCase(Case):
     backward: bool = False
     training: bool = False
     weights: bool = False
+    sites: bool = False
 
     def features(self) -> Features:
         masks = {"shared": "mask", "each": "sample_mask", "bias": "bias"}

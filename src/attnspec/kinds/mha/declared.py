@@ -1,15 +1,13 @@
 """What a module says about itself in its attributes, or in those of its parts and its config."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
-from attnspec.core.reasons import Reason, by_declaration
 from attnspec.infer import declarations as reader
 from attnspec.infer.signatures import parameters_of
-from attnspec.infer.vocabulary import names, words_of
+from attnspec.infer.vocabulary import has_word, names
 from attnspec.inside.weights import weights_of
 
 NAMES = {
@@ -38,13 +36,6 @@ def declared(module: nn.Module, what: str) -> Any:
     return values.pop() if len(values) == 1 else None
 
 
-def has_word(name: str, concept: str) -> bool:
-    """Two neighbouring words also count as one, as in `DeltaNet`."""
-    words = words_of(name)
-    spoken = {*words, *(first + second for first, second in pairwise(words))}
-    return not spoken.isdisjoint(names(concept)) and spoken.isdisjoint(("non", "no", "not"))
-
-
 def constructor_of(module: nn.Module) -> dict[str, Any]:
     return parameters_of(type(module).__init__)
 
@@ -55,24 +46,6 @@ def batch_first(module: nn.Module) -> reader.Declaration | None:
     hands_down = "batch_first" in constructor_of(module) or type(module).__module__.startswith("torch.nn.")
     own = [one for one in found if "." not in one.path]
     return reader.agreed(own or (found if hands_down else []))
-
-
-def rotary_part(module: nn.Module) -> str | None:
-    """The path of a rotary submodule that no switch turns off."""
-    if any(not one.value for one in reader.declarations(module, names("rotary_switch"), (bool, int))):
-        return None
-    parts = ((path, reader.name_of(part)) for path, part in module.named_modules() if path)
-    return next((path for path, name in parts if has_word(name, "rotary_word")), None)
-
-
-def other_architecture(module: nn.Module) -> Reason | None:
-    """If it says that it mixes tokens by something other than softmax attention."""
-    if has_word(name := reader.name_of(module), "other_mixer_word"):
-        return by_declaration(f"its name {name}")
-    if any(has_word(reader.name_of(part), "heads_word") for part in module.modules()):
-        return None  # a hybrid model gives one config to layers of both sorts
-    types = reader.declarations(module, names("model_type"), (str,))
-    return next((one.reason for one in types if has_word(one.value, "other_mixer_word")), None)
 
 
 def speaks_of_attention(module: nn.Module) -> bool:

@@ -10,7 +10,6 @@ from attnspec.core.compare import as_float64
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.diagnoser import Diagnoser
 from attnspec.diagnose.faults import FEWEST_WITNESSES, Fault, Results, Witness, diagnosis_of, randomness
-from attnspec.infer.attempt import fails
 from attnspec.inside.layers import blame, recording
 from attnspec.kinds.attention.diagnosis.faults import Slip
 from attnspec.kinds.attention.diagnosis.numeric_faults import NUMERIC_FAULTS
@@ -29,11 +28,8 @@ TELLING_LENGTH = 8  # several faults agree on a shorter scene
 
 class ModuleDiagnoser(Diagnoser[MultiHead, MhaCase]):
     def explain(self, case: MhaCase, boundary: Boundary) -> str | None:
-        for formula, near in self.subject.explained(case):
-            if fails(formula.assert_agrees, near, *formula.inputs(near)):
-                cause = formula.fit.cause or named_fault(formula, near)
-                return with_its_window(cause, formula.subject, near)
-        return None
+        formula = self.subject.fitted()
+        return with_its_window(formula.fit.cause or named_fault(formula, case), self.subject, case)
 
     def unsteadiness(self, case: MhaCase) -> str | None:
         def output(seed: int) -> Tensor:
@@ -103,12 +99,9 @@ def leak_cause(module: MultiHead, case: MhaCase, _: Boundary) -> str | None:
     leaks = list(fresh_leaks(module, case))
     if len(leaks) < FEWEST_WITNESSES:
         return None
-    for formula in module.formulas:
-        near = formula.nearest(case)
-        loud = fresh_leaks(formula.subject, near) if formula.subject.takes(near) else ()
-        witnesses = [witness(formula, leak.case, leak) for leak in loud]
-        if named := diagnosis_of(as_faults(NUMERIC_FAULTS), witnesses):
-            return named
+    witnesses = [witness(module.formula, leak.case, leak) for leak in leaks] if module.formula else []
+    if named := diagnosis_of(as_faults(NUMERIC_FAULTS), witnesses):
+        return named
     layers = {first_layer_to_move(module, leak) for leak in leaks}
     return with_its_window(blame(layers.pop()) if len(layers) == 1 else None, module, case)
 

@@ -12,12 +12,14 @@ from torch import Tensor
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import AuditError, Undecided
 from attnspec.core.precision import precision_of
+from attnspec.infer.rotary.declared import promise_to_turn
+from attnspec.infer.scale import Scales
 from attnspec.inside.weights import weights_of
 from attnspec.kinds.attention.diagnosis.faults import FAULTS, ROTARY_FAULTS, Slip
 from attnspec.kinds.attention.oracle import Forward
 from attnspec.kinds.mha.calling import CalledModule
 from attnspec.kinds.mha.cases import MhaCase, Scene
-from attnspec.kinds.mha.declared import declarations, rotary_part
+from attnspec.kinds.mha.declared import declarations
 from attnspec.kinds.mha.faults import MODULE_FAULTS
 from attnspec.kinds.mha.formula import Fit, Formula
 from attnspec.kinds.mha.oracle import (
@@ -30,7 +32,6 @@ from attnspec.kinds.mha.oracle import (
     project,
     projections,
 )
-from attnspec.kinds.mha.scale import Scales
 from attnspec.kinds.mha.storage import (
     Places,
     arrangements,
@@ -239,10 +240,12 @@ class Search:
                 cause = f"It declares a rotary base of {base:g}, but uses {rotary.base:g}"
                 cause += f"; if that is intended, pass --set rotary_base={rotary.base:g}."
             design = replace(design, rotary=replace(rotary, base=base, turns="qk", flaw=None))
-        elif subject.conventions["rotary"] == "as_declared" and (part := rotary_part(subject.module)):
+        elif subject.conventions["rotary"] == "as_declared" and (
+            promise := promise_to_turn(subject.module, "")
+        ):
             pairs = places["q"].shape[1] // design.heads // 2
             if pairs and not self.case.context:  # two sequences share no positions
-                cause = f"It holds the rotary module {part}, but turns neither q nor k"
+                cause = f"It turns neither q nor k, despite {promise.text}"
                 cause += "; if that is intended, pass --set rotary=unused."
                 design = replace(design, rotary=Rotary("halves", USUAL_BASES[0], 2 * pairs))
         if (heads := self.said["heads"]) and heads != design.heads:

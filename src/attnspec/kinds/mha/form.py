@@ -45,12 +45,6 @@ def sizes_of_matrices(subject: CalledModule) -> list[int]:
     return list(dict.fromkeys([*sizes, *reversed(lazy_widths(subject.module))]))
 
 
-def find_widths(subject: CalledModule, anchor: MhaCase) -> MhaCase:
-    from attnspec.kinds.mha.first_call import first_call  # which imports this file
-
-    return first_call(subject, anchor)
-
-
 def moved(
     subject: CalledModule, case: MhaCase, scene: Scene, where: Tensor, of_sources: bool = False
 ) -> Tensor:

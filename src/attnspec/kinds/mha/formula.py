@@ -57,15 +57,6 @@ class Formula:
     def assert_agrees(self, case: MhaCase, scene: Scene, weights: Weights) -> None:
         assert_within(self(case, scene, weights), self.expect(scene, weights))
 
-    def nearest(self, case: MhaCase) -> MhaCase:
-        """A part of a block may take less than the block does."""
-        case = self.subject.adapt(case)
-        for name in ("positions", "padding", "mask", "context", "causal"):
-            features, conflicts = case.features(), self.subject.limits.conflicts(case)
-            if any(name in features[feature] for conflict in conflicts for feature in conflict):
-                case = self.subject.adapt(case.but(**{name: getattr(MhaCase, name)}))
-        return case
-
     def gradients(self, case: MhaCase, scene: Scene, weights: Weights, upstream: Tensor) -> Weights:
         found = self.subject.gradients(case, scene, upstream, self.stored(weights), Path(grad=True))
         return read(found.pop("parameters"), self.places) | found

@@ -8,10 +8,9 @@ import torch
 from attnspec.core.reasons import Reason, Source, absent, by_declaration, by_fit
 from attnspec.infer.attempt import attempt, nearest
 from attnspec.infer.signatures import REQUIRED
-from attnspec.infer.vocabulary import names
+from attnspec.infer.vocabulary import has_word, names
 from attnspec.kinds.mha.calling import CalledModule
 from attnspec.kinds.mha.cases import MhaCase, Scene
-from attnspec.kinds.mha.declared import has_word
 from attnspec.kinds.mha.form import OTHER_LENGTH, SLOW, reach, refusal
 
 AXES = {"mask": ("LS", "B1LS", "BLS"), "sample_mask": ("B1LS", "BLS"), "padding": ("BS", "B11S")}

@@ -152,7 +152,7 @@ def list_offers(subject: MultiHead) -> None:
         )
     subject.offers.append(Offer("training mode", "training", "mha.paths", certain=True))
     if any(parameter.requires_grad for parameter in subject.original.parameters()):
-        clause = "mha.gradients" if has_oracle and subject.formulas else "mha.backward"
+        clause = "mha.gradients" if subject.formula else "mha.backward"
         subject.offers.append(Offer("its backward pass", "backward", clause, certain=True))
     sizes = (one.place[0] for one in caller.spelling.kept.followers if one.axis is None)
     passed = {roles["x"], *sizes, *(offer.name for offer in subject.offers)}

@@ -10,6 +10,7 @@ from torch import Tensor
 from attnspec.core.choices import Conventions
 from attnspec.core.compare import Bounded
 from attnspec.core.precision import Precision, precision_of
+from attnspec.inside.sites.sight import alibi_slopes
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.inputs import Inputs, Window
 from attnspec.kinds.attention.subject import CHOICES
@@ -81,13 +82,6 @@ class Norm:
         centred, size = self.spread(x.value)
         drift, value = self.mean(error**2).sqrt(), centred / size
         return Bounded(value, (error + value.abs() * drift) / (size - drift).clamp(min=self.eps**0.5))
-
-
-def alibi_slopes(heads: int) -> Tensor:
-    """A geometric run for the largest power of two, then every other slope of the next one."""
-    power = 1 << (heads.bit_length() - 1)
-    steps = torch.cat([torch.arange(1, power + 1), torch.arange(heads - power) + 0.5]).double()
-    return torch.exp2(-8 * steps / power)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,18 +5,23 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from attnspec.core.errors import AuditError, Undecided
+from attnspec.core.errors import AuditError, Undecided, Violation
 from attnspec.core.options import Options
 from attnspec.core.reasons import Reason, by_api, by_declaration, by_fit
-from attnspec.infer.attempt import attempt, restrict_sizes
+from attnspec.infer.architecture import other_architecture
+from attnspec.infer.attempt import attempt
 from attnspec.infer.signatures import REQUIRED, parameters_of
+from attnspec.inside.sites.inspection import Inspection
+from attnspec.inside.sites.summary import layers_of
 from attnspec.inside.weights import awaits_a_call
 from attnspec.kinds.mha import declared, form, masks, offers
 from attnspec.kinds.mha.cases import MhaCase
+from attnspec.kinds.mha.first_call import first_call
 from attnspec.kinds.mha.fit import UNKNOWN, Search
 from attnspec.kinds.mha.formula import Fit, Formula
+from attnspec.kinds.mha.inside import causality_of
 from attnspec.kinds.mha.lazy import built
-from attnspec.kinds.mha.parts import find_parts
+from attnspec.kinds.mha.sizes import learn_sizes
 from attnspec.kinds.mha.storage import indices_of, is_matrix, matrices_in
 from attnspec.kinds.mha.subject import MultiHead
 
@@ -41,53 +46,66 @@ def probed(thing: Any, options: Options, causal: Reason | None = None) -> MultiH
     if causal:
         subject.conventions.pin("causality", "always", causal)
     anchor = probe(subject)
-    if subject.unexplained:
-        find_parts(subject, anchor, probe)
-    if not causal and (inherited := causality_of_its_attention(subject)):
+    inspection = look_inside(subject, anchor)
+    if not causal and inspection and may_owe_causality(subject) and (inherited := causality_of(inspection)):
         return probed(thing, options, inherited)
-    settle_architecture(subject, anchor)
+    settle_architecture(subject, anchor, inspection)
+
+    def try_the_rest() -> MhaCase:
+        offers.try_the_rest(subject, anchor)
+        return anchor
+
+    working(try_the_rest, anchor)
     offers.list_offers(subject)
     offers.note_spare_results(subject, anchor)
     subject.notes[:0] = [described(subject.formula)] if subject.formula else []
-    for path, part in reversed(subject.parts.items()):
-        assert part.formula
-        subject.notes[:0] = [
-            f"the oracle judges its part {path} alone: {described(part.formula)}",
-            *part.notes,
-        ]
-    if subject.parts:
-        subject.caveats.insert(0, f"the formula was applied to {', '.join(subject.parts)} alone")
     return subject
 
 
-def causality_of_its_attention(block: MultiHead) -> Reason | None:
-    """A block whose only attention is causal owes causality, whatever its other parts let through."""
-    conventions = block.conventions
-    if conventions["causality"] != "never" or "causality" in conventions.pinned_by or block.layers > 1:
+def look_inside(subject: MultiHead, anchor: MhaCase) -> Inspection | None:
+    """A table's shape does not tell how its angles are laid out, so a broken rotation may be ours."""
+    spelling, case = subject.caller.spelling, subject.adapt(anchor.but(length=17, sites=True))
+    if subject.conventions["architecture"] == "other" or not subject.limits.allow("sites"):
         return None
-    for path, part in block.parts.items():
-        if part.conventions["causality"] == "always":
-            promise = part.conventions.pinned_by.get("causality")
-            if promise:
-                return by_declaration(f"its part {path}, by {promise.text},")
-            return by_fit("the attention inside it")
-    return None
+    tables = spelling.table.lookalikes() if spelling.table and not subject.formula else [spelling.table]
+    for table in [*tables, tables[0]] if len(tables) > 1 else tables:
+        spelling.table = table
+        subject.inspections.clear()
+        inspection = attempt(lambda: subject.inspect(case), case).value
+        if inspection and not any(inspection.endings("positions", Violation)):
+            break
+    return inspection
 
 
-def settle_architecture(subject: MultiHead, anchor: MhaCase) -> None:
-    """A declaration excuses only what fits no formula: a `FusedLinearAttention` may be softmax attention."""
-    conventions = subject.conventions
-    if not subject.formulas:
-        if said := declared.other_architecture(subject.module):
+def may_owe_causality(block: MultiHead) -> bool:
+    return block.conventions["causality"] == "never" and "causality" not in block.conventions.pinned_by
+
+
+def settle_architecture(subject: MultiHead, anchor: MhaCase, inspection: Inspection | None) -> None:
+    """A declaration excuses only what is no softmax: a `FusedLinearAttention` may be one."""
+    conventions, limits = subject.conventions, subject.limits
+    has_sites = bool(inspection and inspection.sites)
+    if not (subject.formula or has_sites):
+        if said := other_architecture(subject.module):
             conventions.pin("architecture", "other", said)
-        elif subject.caveats and not subject.unexplained:
+        elif inspection and inspection.others and not inspection.unseen():
             conventions.pin("architecture", "other", by_declaration("the names of its parts"))
     if conventions.setdefault("architecture", "softmax") == "other":
-        subject.limits.refuse("formula", because=conventions.pinned_by["architecture"])
-    if limit := subject.limit_on("formula"):
+        for feature in ("formula", "sites"):
+            limits.refuse(feature, because=conventions.pinned_by["architecture"])
+    if inspection and has_sites:
+        subject.found_layers = layers_of(inspection)
+        subject.caveats += inspection.caveats()
+        if not subject.formula:
+            limits.refuse(
+                "formula", because=by_fit("it is more than one formula, so each site in it is judged")
+            )
+    elif subject.formula:
+        limits.refuse("sites", because=by_fit("its operations are opaque, so the formula judges the whole"))
+    elif limit := subject.limit_on("sites") and subject.limit_on("formula"):
         subject.caveats.append(f"judged by the laws alone, not by the formula ({limit.because.text})")
-    elif not subject.formulas:
-        subject.unexplained = subject.unexplained or UNKNOWN.format("no part of it fits")
+    else:
+        subject.unexplained = subject.unexplained or UNKNOWN.format("no attention was found in it")
         require_attention(subject, anchor)
 
 
@@ -123,24 +141,16 @@ def probe(subject: MultiHead) -> MhaCase:
     if subject.conventions["architecture"] != "other" and subject.limits.allow("formula"):
         fitting = subject.adapt(anchor.but(length=8))
         attempt(lambda: find_formula(subject, fitting), fitting)
-
-    def try_the_rest() -> MhaCase:
-        offers.try_the_rest(subject, anchor)
-        return anchor
-
-    return working(try_the_rest, anchor)
+    return anchor
 
 
 def find_call(subject: MultiHead, anchor: MhaCase) -> MhaCase:
-    anchor = form.find_widths(subject, anchor)
+    anchor = first_call(subject, anchor)
     in_tf32 = subject.conventions["float32_products"] == "tf32"  # which is as coarse as 16 bits
     if in_tf32 and not form.refusal(subject, anchor.but(dtype="float64")):
         anchor = anchor.but(dtype="float64")
-    form.find_layout(subject, anchor)
     anchor = form.find_context(subject, anchor)
-    subject.learn_lengths(anchor.but(dtype=subject.dtypes[0]))
-    if anchor.batch > 1:  # it may hold a cache for two samples, but one is always owed
-        restrict_sizes(subject, "batch", {1: None, 2: None, 3: form.refusal(subject, anchor.but(batch=3))})
+    learn_sizes(subject, anchor)
     masks.find_unnamed_flag(subject, anchor)
     form.find_rule(subject, anchor)
     anchor = subject.adapt(anchor)
@@ -152,7 +162,10 @@ def find_call(subject: MultiHead, anchor: MhaCase) -> MhaCase:
 
 
 def find_formula(subject: MultiHead, case: MhaCase) -> None:
-    subject.unexplained = UNKNOWN.format("it takes too few calls to be fitted")
+    beyond = subject.caller.spelling.beyond_the_formula
+    subject.unexplained = UNKNOWN.format(beyond or "it takes too few calls to be fitted")
+    if beyond:
+        return
     try:
         subject.hold_to(fit_of(subject, case))
         subject.unexplained = ""
@@ -198,13 +211,13 @@ def idle_matrices(subject: MultiHead, anchor: MhaCase) -> list[str]:
     cases = dict.fromkeys(
         [long, subject.adapt(long.but(context=7)) if subject.limits.allow("context") else long]
     )
-    runs = [(case, scene := subject.scene(case), subject(case, scene)) for case in cases]
+    runs = [(case, scene := subject.scene(case), subject.streams(case, scene)) for case in cases]
     matrices = [(name, index) for name, index in indices_of(subject.module).items() if is_matrix(index)]
     idle = []
     for name, index in matrices[:MOST_REWRITTEN]:
         values = subject.values.clone()
         values[index] = values[index.flatten().roll(1)].view(index.shape)
-        if all(subject(case, scene, values).equal(before) for case, scene, before in runs):
+        if all(subject.streams(case, scene, values).equal(before) for case, scene, before in runs):
             idle.append(name)
     return idle
 

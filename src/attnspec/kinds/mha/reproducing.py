@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-from torch import nn
-
 from attnspec.core.cases import Case
 from attnspec.core.laws import Law
 from attnspec.kinds.mha.cases import MhaCase
@@ -21,10 +19,6 @@ class ModuleReproducing(Reproducing):
         if law.clause == "mha.projections" and self.subject.idle and isinstance(case, MhaCase):
             yield from judging(self, partial(rewrite_an_idle_matrix, self.subject, case), case)
         yield from super().bodies(law, case)
-
-    def path_of(self, module: nn.Module) -> str:
-        parts = self.subject.parts.items()
-        return next((path for path, p in parts if module in (*p.copies.values(), *p.trainees.values())), "")
 
 
 def rewrite_an_idle_matrix(module: MultiHead, case: MhaCase) -> None:

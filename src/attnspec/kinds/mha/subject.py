@@ -1,17 +1,21 @@
-"""A module as the laws see it: something to call, and the formula of each attention in it."""
+"""A module as the laws see it: something to call, to look inside, and perhaps one formula for the whole."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from attnspec.core.contract import Contract
-from attnspec.core.errors import Undecided, assume
+from attnspec.core.autodiff import tensors_in
+from attnspec.core.errors import Undecided
 from attnspec.core.options import Options
-from attnspec.kinds.mha.calling import CalledModule
-from attnspec.kinds.mha.calls import Spelling
+from attnspec.infer.vocabulary import names, words_of
+from attnspec.kinds.mha.calling import PLAIN, CalledModule
+from attnspec.kinds.mha.calls import TABLE_BASE, Spelling
 from attnspec.kinds.mha.cases import MhaCase
 from attnspec.kinds.mha.formula import Fit, Formula
+from attnspec.kinds.mha.oracle import Rotary
 
 
 @dataclass(frozen=True)
@@ -21,57 +25,71 @@ class Form:
     spelling: Spelling
     idle: list[str]
     fit: Fit | None
-    parts: dict[str, Contract]
     unexplained: str
 
 
 class MultiHead(CalledModule):
     def __init__(self, module: nn.Module, options: Options) -> None:
         super().__init__(module, options)
-        self.original = module  # parts are copied from this, whose weights no call has rewritten
+        self.original = module
         self.formula: Formula | None = None  # if the whole module is one attention
-        self.parts: dict[str, MultiHead] = {}  # or else the attentions inside it, by path
-        self.unexplained = ""  # what was not held to the formula, and the step that settles it
-
-    def part(self, path: str) -> "MultiHead":
-        """One of its parts as a subject. The block's conventions say nothing about how that is called."""
-        options = self.options
-        handed_down = (*self.declarable, "rotary", "output_projection", "grouping", "float32_products")
-        kept = {name: value for name, value in options.settings.items() if name in handed_down}
-        # A user who says that the block is not causal overrules the names of its parts too.
-        heed_names = options.heed_names and options.settings.get("causality") != "never"
-        options = replace(options, settings=kept, require=(), heed_names=heed_names)
-        return MultiHead(self.original.get_submodule(path), options)
+        self.unexplained = ""  # why it has none, and the step that settles it
 
     def hold_to(self, fit: Fit) -> None:
         self.formula, self.layers = Formula(self, fit), 1
 
     def form(self) -> Form:
-        parts = {path: part.contract() for path, part in self.parts.items()}
-        fit = self.formula.fit if self.formula else None
-        return Form(self.caller.spelling, self.idle, fit, parts, self.unexplained)
+        return Form(
+            self.caller.spelling, self.idle, self.formula.fit if self.formula else None, self.unexplained
+        )
 
     def take_form(self, form: Form) -> None:
         self.caller.spelling, self.idle, self.unexplained = form.spelling, form.idle, form.unexplained
         if form.fit:
             self.hold_to(form.fit)
-        for path, contract in form.parts.items():
-            self.parts[path] = self.part(path)
-            self.parts[path].sign(contract)
 
-    @property
-    def formulas(self) -> list[Formula]:
-        return [each.formula for each in (self, *self.parts.values()) if each.formula]
-
-    def explained(self, case: MhaCase) -> Iterator[tuple[Formula, MhaCase]]:
-        """Each attention that has a known architecture, with the nearest case that it takes."""
-        if not self.formulas:
+    def fitted(self) -> Formula:
+        if self.formula is None:
             raise Undecided(self.unexplained)
-        nearest = [(formula, formula.nearest(case)) for formula in self.formulas]
-        taken = [(formula, near) for formula, near in nearest if formula.subject.takes(near)]
-        assume(taken)
-        return iter(taken)
+        return self.formula
 
     def assert_agrees(self, case: MhaCase) -> None:
-        for formula, near in self.explained(case):
-            formula.assert_agrees(near, *formula.inputs(near))
+        self.fitted().assert_agrees(case, *self.fitted().inputs(case))
+
+    @property
+    def rests_on_sites(self) -> bool:
+        return self.formula is None
+
+    def arguments_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.caller.by_position, args, strict=False)) | dict(kwargs)
+
+    def is_of_tokens(self, name: str) -> bool:
+        """An argument of unknown role is taken to hold tokens, unless its name says otherwise."""
+        if name in (self.roles["x"], *self.caller.sources):
+            return True
+        words = {*names("position_word"), "mask", "bias", "alibi"}
+        return name not in self.roles.values() and words.isdisjoint(words_of(name))
+
+    def tokens_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        given = [value for name, value in self.arguments_of(args, kwargs).items() if self.is_of_tokens(name)]
+        return [tensor for tensor in tensors_in(given) if tensor.is_floating_point()]
+
+    def call_to_record(self, case: MhaCase) -> dict[str, Any]:
+        scene, spelling = self.scene(case), self.caller.spelling
+        self.results(case, scene, None, PLAIN)
+        kept = [
+            name
+            for name in spelling.kept.names
+            if not self.is_of_tokens(name) and tensors_in(self.example.get(name))
+        ]
+        table = spelling.table and Rotary("halves", TABLE_BASE).angles(torch.ones(1), spelling.table.width)[0]
+        is_a_line = spelling.shape.rank == 1 and not spelling.shape.patterned
+        return {
+            "on_a_line": is_a_line and (case.causal or table is not None or spelling.own_grid is None),
+            "masked": bool(
+                case.mask or case.padding or any("mask" in name or "bias" in name for name in kept)
+            ),
+            "positions": scene.positions,
+            "gives_tables": table is not None or bool(kept),
+            "frequencies": table,
+        }

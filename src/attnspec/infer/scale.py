@@ -3,19 +3,21 @@
 import math
 import re
 from dataclasses import dataclass
+from itertools import combinations
 
 from torch import nn
 
 from attnspec.core.errors import Undecided
 from attnspec.infer.declarations import Declaration, declarations, name_of
-from attnspec.infer.signatures import REQUIRED
-from attnspec.infer.vocabulary import names
-from attnspec.kinds.mha.declared import constructor_of
+from attnspec.infer.signatures import REQUIRED, parameters_of
+from attnspec.infer.vocabulary import has_word, names
 
-# A pattern of class names → the family, and its scale. Each source is in transformers 5.27, under models/.
+# A pattern of class names → the family, and the power of the head width that is its scale.
+# Each source is in transformers 5.27, under models/.
 PUBLISHED = {
-    r"T5(?![a-z]|Gemma)": ("T5", 1.0),  # T5Attention.__init__ in t5/modeling_t5.py
-    r"GPTNeo(?!X)": ("GPT-Neo", 1.0),  # GPTNeoSelfAttention._attn in gpt_neo/modeling_gpt_neo.py
+    r"T5(?![a-z]|Gemma)": ("T5", 0),  # T5Attention.__init__ in t5/modeling_t5.py
+    r"GPTNeo(?!X)": ("GPT-Neo", 0),  # GPTNeoSelfAttention._attn in gpt_neo/modeling_gpt_neo.py
+    r"Inkling": ("Inkling", -1),  # the attention's __init__ in inkling/modeling_inkling.py
 }
 
 
@@ -44,11 +46,14 @@ def slips(heads: int, width: int) -> list[tuple[float, str]]:
 class Scales:
     """What a module says about the scale of heads of one width."""
 
-    def __init__(self, module: nn.Module, width: int) -> None:
+    def __init__(self, module: nn.Module, width: int, *, is_normed: bool = False) -> None:
+        self.is_normed = is_normed  # q and k
         self.module, self.width, self.usual = module, width, width**-0.5
         self.known = names("scale", "held_scale", "held_divisor")
         self.attributes = [one for one in declarations(module, self.known, configs=False) if one.value > 0]
-        self.arguments = {n: default for n, default in constructor_of(module).items() if n in self.known}
+        self.arguments = {
+            n: default for n, default in parameters_of(type(module).__init__).items() if n in self.known
+        }
 
     def field(self, concept: str, *types: type) -> Declaration | None:
         return next(declarations(self.module, names(concept), types or (int, float)), None)
@@ -73,9 +78,22 @@ class Scales:
 
     def allowed(self) -> list[Scale]:
         found = []
-        for pattern, (family, value) in PUBLISHED.items():
+        for pattern, (family, power) in PUBLISHED.items():
             if re.search(pattern, name_of(self.module)):
-                found.append(Scale(value, f"the published design of {family}"))
+                found.append(Scale(float(self.width**power), f"the published design of {family}"))
+        for one in self.attributes if self.is_normed else ():
+            if one.value == 1:  # their gains then hold the scale
+                found.append(Scale(1.0, f"{one.reason.text}, on normalised q and k"))
+        for one in declarations(self.module, names("whole_head_width"), (int,)):  # under absorbed projections
+            found.append(Scale(max(one.value, 1) ** -0.5, one.reason.text))
+        # A layer may keep a further factor for q or for k, under a name of its own.
+        own = vars(self.module).items()
+        gains = [
+            (n, v) for n, v in own if type(v) is float and n not in self.known and has_word(n, "gain_word")
+        ]
+        for chosen in (*combinations(gains, 1), *combinations(gains, 2)):
+            source = " and ".join(f"its attribute {name} = {value:.4g}" for name, value in chosen)
+            found.append(Scale(self.usual * math.prod(value for _, value in chosen), source))
         mscale, factor = self.field("yarn_mscale"), self.field("yarn_factor")
         if (
             mscale and factor and factor.value > 1
@@ -101,8 +119,11 @@ class Scales:
             return promised, None if same(used, promised.value) else f"{broken}; {override}."
         if excused := next((scale for scale in (usual, *self.allowed()) if same(scale.value, used)), None):
             return excused, None
-        held = next(one for one in self.attributes if any(same(used, r) for r in self.readings(one)))
+        held = next((one for one in self.attributes if any(same(used, r) for r in self.readings(one))), None)
         slip = next((words for value, words in slips(heads, self.width) if same(value, used)), None)
+        if held is None or any(same(self.usual, reading) for reading in self.readings(held)):
+            words = slip or f"scaled by {used:.4g}, not by 1/√(head width)"
+            return usual, f"The scores are {words}; {override}."
         for name, default in self.arguments.items():
             # With another default, a slip may as well be what the constructor falls back on.
             if not slip or default is REQUIRED or default == held.value:
