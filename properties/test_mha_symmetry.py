@@ -3,7 +3,7 @@
 import torch
 
 from attnspec import assert_within, assume, law
-from attnspec.core.errors import Undecided
+from attnspec.core.errors import Undecided, blaming
 from attnspec.kinds.mha.patterns import sees_unknown_keys
 from attnspec.mha import mha_cases
 
@@ -43,5 +43,18 @@ def test_permuting_the_tokens_permutes_the_output(module, case):
     expected = module.settled(case, scene).map(lambda rows: rows[:, order])
     output = module(case, scene.but(x=scene.x[:, order]))
     if design is None and not expected.admits(output):
-        raise Undecided("it depends on positions, which an unknown architecture may do on purpose")
+        if not only_misplaces(module, case, scene, output):
+            raise Undecided("it depends on positions, which an unknown architecture may do on purpose")
+        with blaming("Its outputs land on other tokens, as when the sides of a grid are swapped."):
+            assert_within(output, expected)
     assert_within(output, expected)
+
+
+def only_misplaces(module, case, scene, output):
+    """Whether permuted tokens gave the same rows in another order. Positions would have changed the rows."""
+    before = module.settled(case, scene)
+    if case.dtype not in ("float32", "float64") or before.admits(output):  # 16 bits blur rows together
+        return False
+    exact = "donot_use_mm_for_euclid_dist"
+    nearest = torch.cdist(output[0].double(), before.value[0], compute_mode=exact).argmin(-1)
+    return len(nearest.unique()) == case.length and before.map(lambda rows: rows[:, nearest]).admits(output)

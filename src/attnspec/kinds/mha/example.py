@@ -149,7 +149,7 @@ def resized(subject: CalledModule, case: MhaCase, trying: Trying) -> MhaCase | N
     best: tuple[list[Grid], list[Follower]] = [], kept.followers
     for followers in choices(links, kept.followers):
         kept.followers = followers
-        most = math.prod(own) if kept.holds_a_mask_of_tokens(subject.example) else math.inf
+        most = math.prod(own) if kept.cannot_grow(subject.example) else math.inf
         grids = (grid for grid in grids_near(own, shape) if math.prod(grid) < most)
         taken = list(islice((grid for grid in grids if not try_grid(subject, case, grid, trying)), 2))
         if len(taken) > len(best[0]):

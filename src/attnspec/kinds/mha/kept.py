@@ -62,11 +62,16 @@ class Kept:
         found = leaves({name: example[name] for name in self.names})
         return [(place, value) for place, value in found if value is not example[self.main]]
 
-    def holds_a_mask_of_tokens(self, example: Mapping[str, Any]) -> bool:
-        """Going round would give such a tensor a pattern that the example never had."""
+    def cannot_grow(self, example: Mapping[str, Any]) -> bool:
+        """Going round would give a mask or a rotary table a pattern that the example never had."""
         values = dict(self.values(example))
         places = [one.place for one in self.followers if one.axis is not None and one.follows == "length"]
-        return any(places.count(place) > 1 or values[place].dtype == torch.bool for place in places)
+        return any(places.count(place) > 1 or is_bounded(values[place]) for place in places)
+
+
+def is_bounded(value: Tensor) -> bool:
+    """As flags, cosines and sines are."""
+    return value.dtype == torch.bool or value.is_complex() or bool((value.abs() <= 1).all())
 
 
 def may_be_keys(value: Any) -> bool:

@@ -117,11 +117,11 @@ def learn_grids(subject: CalledModule, anchor: MhaCase, own: Grid) -> None:
 def grids_to_try(subject: CalledModule, own: Grid, reasons: list[Reason]) -> Iterator[Grid]:
     """`reasons` grows as the caller tries them."""
     shape, kept = subject.caller.spelling.shape, subject.caller.spelling.kept
-    has_mask = bool(kept.followers) and kept.holds_a_mask_of_tokens(subject.example)
-    most = min(math.prod(own), LONGEST_TRIED) if has_mask else LONGEST_TRIED
+    is_capped = bool(kept.followers) and kept.cannot_grow(subject.example)
+    most = min(math.prod(own), LONGEST_TRIED) if is_capped else LONGEST_TRIED
     usual = [squarest(cells, shape.rank) for cells in LENGTHS]
     yield from (grid for grid in usual if math.prod(grid) <= most)
     if most < LENGTHS[-1]:
-        reasons.append(by_fit("the example's mask covers no more"))
+        reasons.append(by_fit("the example's mask or table covers no more"))
     if reasons:
         yield from (grid for grid in (own, *grids_near(own, shape)) if math.prod(grid) <= most)
