@@ -28,6 +28,7 @@ EVERY_CALL = (
     decoder_cases(**ONE, **SHORT),
 )
 FAR = (mha_cases(**BARE | LONG), decoder_cases(**ONE, **LONG))  # where a slow angle or a window shows
+FILLING = decoder_cases(**ONE | SHORT | {"needs": "sites cache", "split": "prefill"})  # a cache, in one call
 MOVED = (
     mha_cases(**BARE | SHORT | {"positions": True, "needs": "sites positions"}),
     decoder_cases(**ONE | {"needs": "sites beyond"}, batch=1, length=17, beyond=True),
@@ -43,7 +44,7 @@ def site_law(clause, *spaces):
     return attach
 
 
-@site_law("site.sources", *EVERY_CALL)
+@site_law("site.sources", *EVERY_CALL, FILLING)
 def test_queries_keys_and_values_have_their_own_weights(subject, case):
     subject.inspect(case).require("sources")
 

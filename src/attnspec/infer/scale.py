@@ -70,11 +70,21 @@ class Scales:
             return Scale(gemma.value**-0.5, gemma.reason.text)
         if (granite := self.field("scale_multiplier")) and granite.value > 0:
             return Scale(granite.value, granite.reason.text)
+        # Other designs carry YaRN's field along and leave it unused, but latent attention brought it in.
+        if (whole := self.field("whole_head_width", int)) and whole.value == self.width and self.stretched():
+            return self.stretched()
         switch, by_depth = self.field("scale_switch", bool), self.field("scale_by_depth", bool)
         scale = Scale(1.0, switch.reason.text) if switch and not switch.value else None  # GPT-2
         if by_depth and by_depth.value and (layer := self.field("layer_index", int)):
             return Scale((scale.value if scale else self.usual) / (layer.value + 1), by_depth.reason.text)
         return scale
+
+    def stretched(self) -> Scale | None:
+        """See yarn_apply_mscale in transformers' modeling_rope_utils.py."""
+        mscale, factor = self.field("yarn_mscale"), self.field("yarn_factor")
+        if not (mscale and mscale.value and factor and factor.value > 1):
+            return None
+        return Scale(self.usual * (0.1 * mscale.value * math.log(factor.value) + 1) ** 2, mscale.reason.text)
 
     def allowed(self) -> list[Scale]:
         found = []
@@ -94,12 +104,8 @@ class Scales:
         for chosen in (*combinations(gains, 1), *combinations(gains, 2)):
             source = " and ".join(f"its attribute {name} = {value:.4g}" for name, value in chosen)
             found.append(Scale(self.usual * math.prod(value for _, value in chosen), source))
-        mscale, factor = self.field("yarn_mscale"), self.field("yarn_factor")
-        if (
-            mscale and factor and factor.value > 1
-        ):  # yarn_apply_mscale in transformers' modeling_rope_utils.py
-            gain = 0.1 * mscale.value * math.log(factor.value) + 1
-            found.append(Scale(self.usual * gain**2, mscale.reason.text))
+        if stretched := self.stretched():
+            found.append(stretched)
         for field in declarations(self.module, self.known):
             if field.value > 0 and field not in self.attributes:
                 found += [Scale(value, field.reason.text) for value in self.readings(field)]

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from attnspec.core.raising import SUBJECTS_OF_OURS
 from attnspec.core.torch_private import Dispatching, Operator, loaded_dynamo, schema_of, unrecorded
 from attnspec.inside.tape import OPAQUE, Call, Step, Tape, Value
 from attnspec.inside.unfused import unfused
+from attnspec.inside.variables import Watcher
 
 PLUMBING = ("torch", "einops", "einx", "opt_einsum", "contextlib", "attnspec")  # whose lines explain nothing
 LARGEST_COPIED = 2**16  # bytes of a weight or a buffer; a larger one is only referred to
@@ -121,8 +123,9 @@ class Recorder(Dispatching):  # type: ignore[no-untyped-call]
         places = {place_of(tensor) for tensor in tensors_in(args[:1])}
         returned, written = outcome(operator, args, kwargs)
         results, name = results_of(returned, written), name_of(operator)
-        if len(results) == 1 and not written and place_of(results[0]) in places:
-            return returned  # a view of the whole, as it is
+        is_as_it_was = len(results) == 1 and not written and place_of(results[0]) in places
+        if is_as_it_was and name not in ("transpose", "permute"):  # which then take the wrong axes
+            return returned
         if "empty" in name:
             results[0].zero_()  # or a replay would differ
         step = self.step(name, partial(replayed, operator), noted_args, noted_kwargs, inputs)
@@ -167,13 +170,19 @@ class Recorder(Dispatching):  # type: ignore[no-untyped-call]
             [value] = self.append(self.step(OPAQUE, list, (), {}, []), [tensor])
         return value
 
+    def held_by(self, tensor: Tensor) -> Value | None:
+        """Its value if it has one already. Under `vmap`, a tensor has no storage to tell by."""
+        with contextlib.suppress(RuntimeError):
+            return self.latest[place][0] if (place := place_of(tensor)) in self.latest else None
+        return None
+
     def copy_of(self, tensor: Tensor) -> Tensor:
         """All the views of a storage share one copy of it."""
         place, storage = place_of(tensor), tensor.untyped_storage()
         if place.storage in self.older and storage.nbytes() > LARGEST_COPIED:
             return tensor.detach()
         if place.storage not in self.copies:
-            self.copies[place.storage] = storage.clone()
+            self.copies[place.storage] = storage.clone()  # type: ignore[no-untyped-call]
         copy = tensor.new_empty(0).set_(self.copies[place.storage], place.offset, place.shape, place.strides)
         return copy.conj() if place.conjugated else copy
 
@@ -222,16 +231,27 @@ class Recorder(Dispatching):  # type: ignore[no-untyped-call]
         return self.tape
 
 
+def module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def is_own(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] not in PLUMBING or module_of(frame).startswith(SUBJECTS_OF_OURS)
+
+
 def stack_of_lines() -> tuple[tuple[str, ...], tuple[int, ...]]:
     """The lines of the subject's own code, or of torch's if it has none, and how far each frame has got."""
     own, torchs, origin = [], [], []
     frame = inspect.currentframe()
     while frame and frame.f_code is not record.__code__:
-        module = frame.f_globals.get("__name__") or ""
-        if module.partition(".")[0] not in PLUMBING or module.startswith(SUBJECTS_OF_OURS):
+        if is_own(frame):
             own.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             origin.append(frame.f_lasti)
-        elif not own and module.startswith("torch.nn") and not frame.f_code.co_name.endswith("call_impl"):
+        elif (
+            not own
+            and module_of(frame).startswith("torch.nn")
+            and not frame.f_code.co_name.endswith("call_impl")
+        ):
             torchs.append(frame)
         frame = frame.f_back
     return tuple(own or (f"{one.f_code.co_filename}:{one.f_lineno}" for one in torchs)), tuple(origin)
@@ -253,10 +273,13 @@ def record(
     thing: object, call: Callable[[], Any], live: Iterable[Tensor], learnt: Mapping[str, Tensor]
 ) -> tuple[Any, Tape]:
     """Make the `call` of `thing`, whose tokens are `live` and whose weights are `learnt`."""
-    recorder = Recorder(thing, live, learnt)
+    recorder = Recorder(thing, live := list(live), learnt)
+    recorder.tape.given = [recorder.value_of(tensor) for tensor in live]
     entering = register_module_forward_pre_hook(recorder.entering)
     leaving = register_module_forward_hook(recorder.leaving, always_call=True)
-    with entering, leaving, plainly(), recorder:
+    watcher = Watcher(recorder.held_by, is_own)
+    recorder.tape.namings = watcher.namings
+    with entering, leaving, plainly(), watcher.watching(), recorder:
         returned = call()
         recorder.note_returned(recorder.stack[0], returned)
     return returned, recorder.finish()

@@ -98,7 +98,9 @@ class Stretch:
 
         Each bit of a label takes two runs: one moves the elements that have it, and one the rest.
         """
-        rest = self.run({source: torch.zeros_like(source.tensor) for source in labels}, mode)
+        # A norm that spreads is at its steepest at zero, so it starts from what was recorded.
+        start = {one: torch.zeros_like(one.tensor) if Mode.APART in mode else one.tensor for one in labels}
+        rest = self.run(start, mode)
         generator = torch.Generator().manual_seed(0)
         # Unequal moves never tie, and nearly equal ones leave the larger coefficient ahead.
         moves = {
@@ -106,7 +108,7 @@ class Stretch:
         }
 
         def responses(bit: int, side: int) -> list[Tensor]:
-            chosen = {s: moves[s] * (one >> bit & 1 == side) for s, one in labels.items()}
+            chosen = {s: start[s].cpu() + moves[s] * (one >> bit & 1 == side) for s, one in labels.items()}
             found = self.run(chosen, mode)
             return [distance(found[value], rest[value]) for value in self.targets]
 

@@ -64,10 +64,22 @@ class Step:
         return [filled(given) for given in self.args], {n: filled(given) for n, given in self.kwargs.items()}
 
 
+@dataclass(frozen=True)
+class Naming:
+    """A variable that is named for a role gets a value."""
+
+    variable: str
+    role: str  # "queries", "keys" or "values"
+    value: Value
+    lines: tuple[str, ...]  # where, and then the `return` of each call that handed it back
+
+
 @dataclass(eq=False, repr=False)
 class Tape:
     steps: list[Step] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # in the order in which they began
+    given: list[Value] = field(default_factory=list)  # the tokens that the pass began with
+    namings: list[Naming] = field(default_factory=list)
 
 
 def in_order(steps: Iterable[Step]) -> list[Step]:

@@ -51,10 +51,8 @@ def is_needed(law: Law, subject: Subject) -> bool:
     """Whether the subject can conform only once this law's clause is decided."""
     if any(offer.clause == law.clause and not subject.limit_on(offer.feature) for offer in subject.offers):
         return True
-    limit = subject.limits.against(law.cases.needs)
-    return clause(law.clause).core and not (
-        limit and limit.because.source in (Source.USER, Source.DECLARATION, Source.FIT)
-    )
+    excuses = (why.source for features, why in subject.limits.refused.items() if features <= law.cases.needs)
+    return clause(law.clause).core and {Source.USER, Source.DECLARATION, Source.FIT}.isdisjoint(excuses)
 
 
 def unmet(name: str, law: Law, subject: Subject) -> str | None:

@@ -26,8 +26,10 @@ class Graph:
         self.tape = tape
         self.projections = {step: one for step in tape.steps if (one := projection_at(step))}
         products = (product_at(step) for step in tape.steps)
-        ends = accumulate((one.channels for one in self.projections.values()), initial=0)
-        self.first_channel = dict(zip(self.projections.values(), ends, strict=False))  # numbered in a row
+        # The rows of weights are numbered in a row. A matrix that is applied twice keeps its numbers.
+        widths = {one.matrix: one.channels for one in self.projections.values()}
+        firsts = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
+        self.first_channel = {one: firsts[one.matrix] for one in self.projections.values()}
         self.products = {one.step: one for one in products if one and one.live_sides == 2}
 
     def is_between(self, step: Step) -> bool:
@@ -35,9 +37,14 @@ class Graph:
         return step not in self.projections and step not in self.products
 
     @cached_property
+    def serving(self) -> set[Step]:
+        """The steps that the first result of the pass is computed by."""
+        return set(upstream(self.tape.calls[0].returned[:1]))
+
+    @cached_property
     def needed(self) -> set[Step]:
         """The steps whose results are returned, kept, or asked a question in Python."""
-        kept = [value for step in self.tape.steps for value in step.results if value.kept]
+        kept = [value for step in self.tape.steps for value in step.results if value.kept and value.live]
         asked = [value for step in self.tape.steps if not step.results for value in step.inputs]
         return set(upstream([*self.tape.calls[0].returned, *kept, *asked]))
 

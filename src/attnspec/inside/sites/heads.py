@@ -7,7 +7,7 @@ from attnspec.infer.declarations import agreed, declarations
 from attnspec.infer.vocabulary import names
 from attnspec.inside.replay import MIXERS
 from attnspec.inside.sites.site import Site, reshapes
-from attnspec.inside.sites.vectors import span
+from attnspec.inside.sites.vectors import distinct, span
 
 MOST_SHOWN = 8  # heads
 
@@ -20,7 +20,7 @@ def groups(site: Site, heads: Tensor) -> list[int]:
     """For each query head, which of these (N, M) it meets."""
     own = site.of_rows(site.q.heads)
     known = (own >= 0) & (heads >= 0)
-    if not known.any() or len(own[known].unique()) < count_of(site.q.heads):
+    if not known.any() or len(distinct(own[known])) < count_of(site.q.heads):
         return []
     return torch.zeros(count_of(own), dtype=torch.long).scatter(0, own[known], heads[known]).tolist()
 

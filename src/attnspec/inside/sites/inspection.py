@@ -10,7 +10,7 @@ import torch
 from attnspec.core.errors import Discard, Undecided, Violation
 from attnspec.core.reasons import Reason
 from attnspec.infer.architecture import is_an_attention_layer, is_named_attention, other_architecture
-from attnspec.inside.sites import heads, positions, scale, sight, softmax, sources, tokens
+from attnspec.inside.sites import heads, positions, scale, sight, softmax, sources, tokens, waste
 from attnspec.inside.sites.finding import EXPONENTIALS, Graph
 from attnspec.inside.sites.site import Occasion, Site
 from attnspec.inside.tape import Call, Tape
@@ -172,5 +172,5 @@ RULES: dict[str, Callable[[Site], object]] = {
     "positions": positions.rotation_of,
     "visibility": sight.check_visibility,
     "bias": sight.check_bias,
-    "waste": sources.check_waste,
+    "waste": waste.check_waste,
 }

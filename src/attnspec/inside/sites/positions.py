@@ -19,12 +19,12 @@ from attnspec.infer.rotary.declared import (
     promises,
 )
 from attnspec.infer.vocabulary import names
-from attnspec.inside.assignments import lines_that_compute
 from attnspec.inside.replay import Mode
 from attnspec.inside.sites.grids import grids
 from attnspec.inside.sites.site import Site
 from attnspec.inside.sites.turning import FAINT, Turn, equal_tokens, in_first_stream, turn_of
 from attnspec.inside.sites.vectors import Vectors
+from attnspec.inside.source_lines import lines_that_assign
 from attnspec.inside.tape import Step, Value, downstream, in_order, lines_of, upstream
 
 UNUSED = "if that is intended, pass --set rotary=unused."
@@ -61,7 +61,7 @@ def making(site: Site, vectors: Vectors) -> list[str]:
     """The lines that make its tables: those that ran in the constructor, and then those that ran now."""
     steps = upstream(tables_of(vectors))
     holders = dict.fromkeys([*(step.call.module for step in steps if step.call.module), site.module])
-    built = [line for module in holders for line in lines_that_compute(module, names("frequency_attribute"))]
+    built = [line for module in holders for line in lines_that_assign(module, names("frequency_attribute"))]
     ran = [step for step in steps if step.name in ("mul", "div", "pow", "reciprocal", *COMPUTING)]
     return [*built[:1], *lines_of(ran), *built[1:]]
 
@@ -83,7 +83,7 @@ def rotation_of(site: Site) -> Rotation | None:
     if keys is None or not len(keys.moving):
         check_unturned(site)
         return None
-    if keys.pairs is None:
+    if not keys.is_a_rotation:
         if any(value.live for value in tables_of(site.k)):  # a gate
             return None
         raise not_a_rotation(site, site.k)
@@ -158,7 +158,7 @@ def check_unturned(site: Site) -> None:
         cause = f"It turns neither q nor k, despite {promise.text}; {UNUSED}"
         suspects = applying(site.k) or [site.pair.scores.step]
         lines = making(site, site.k)[:2] if site.k.tables and is_a_table(site.k) else []
-        raise site.breach("with equal tokens, its scores ignore their order", cause, suspects, *lines)
+        raise site.breach("with equal tokens, its scores ignore their order", cause, suspects, lines=lines)
 
 
 def entering(site: Site, vectors: Vectors) -> list[Step]:
@@ -181,6 +181,8 @@ def is_a_table(vectors: Vectors) -> bool:
 
 
 def not_a_rotation(site: Site, vectors: Vectors) -> Exception:
+    if site.occasion.gives_tables and site.occasion.frequencies is None and not is_a_table(vectors):
+        return Undecided("its example's table holds no cosines and sines of any angles. Give it a real one")
     if says(site, "decaying_rotary_switch"):
         return Undecided(
             "its rotary positions decay, as xPos does. To judge it by the laws alone, pass --set architecture=other"
@@ -188,7 +190,9 @@ def not_a_rotation(site: Site, vectors: Vectors) -> Exception:
     found = f"with equal tokens, the lengths of its {vectors.noun} change with their position"
     cause = "The positions do not rotate pairs of channels: a sign, a partner or a table is wrong."
     other = site.q if vectors is site.k else site.k
-    shared = set(lines_of(applying(other))) if (turn := turn_of(other, 0)) and turn.pairs is None else set()
+    shared = (
+        set(lines_of(applying(other))) if (turn := turn_of(other, 0)) and not turn.is_a_rotation else set()
+    )
     # If both go wrong, it is in the code or the tables that they share.
     suspects = sorted(applying(vectors), key=lambda step: shared.isdisjoint(step.lines[:1]))
     tables = upstream(tables_of(vectors), lambda step: step.name not in ("bmm", "mm", "outer"))
@@ -200,13 +204,12 @@ def not_a_rotation(site: Site, vectors: Vectors) -> Exception:
 
 def check_alike(site: Site, keys: Turn) -> None:
     """Turned back by the angles of its own key, each query of a head is the same."""
-    assert keys.pairs is not None
     matches = site.q.tokens[:, :, None] == keys.tokens[:, None]
     among, queries = matches.any(-1) & in_first_stream(site.q), equal_tokens(site.q)
     ratios = keys.ratios.gather(1, matches.byte().argmax(-1)[..., None].expand(-1, -1, len(keys.pairs)))
 
     def is_undone_by(ratios: Tensor) -> bool:
-        back, turned = queries.clone(), keys.as_complex(queries, keys.pairs) * ratios.conj()
+        back, turned = queries.clone(), keys.as_complex(queries) * ratios.conj()
         back[..., keys.pairs[:, 0]], back[..., keys.pairs[:, 1]] = turned.real, turned.imag
         return is_steady(back, site.q, among, 8 * FAINT * keys.roundoff + 2 * keys.angle_error.max())
 
@@ -217,7 +220,7 @@ def check_alike(site: Site, keys: Turn) -> None:
         raise site.breach(
             found, "The keys are turned by their positions, but the queries are not.", entering(site, site.q)
         )
-    if (own := turn_of(site.q, keys.roundoff)) and own.pairs is None:
+    if (own := turn_of(site.q, keys.roundoff)) and not own.is_a_rotation:
         raise not_a_rotation(site, site.q)
     cause = (
         "The queries and the keys turn in opposite directions."
@@ -243,10 +246,12 @@ def check_same_start(site: Site, keys: Turn, matches: Tensor) -> None:
 
 def readings(site: Site, keys: Turn, last: int) -> list[Promise]:
     """A slow pair may not have moved enough to be seen, so more may turn than were measured."""
-    assert keys.pairs is not None
     occasion, width = site.occasion, site.k.width
     said = promised_width(occasion.root, site.owner.path, width)
-    widths = [said[0]] if said else range(2 * len(keys.pairs), width + 1, 2)
+    # A table has an entry for each turned channel, or for each pair.
+    tabled = [n * size for table in tables_of(site.k) for size in table.tensor.shape[-1:] for n in (1, 2)]
+    possible = range(2 * len(keys.pairs), width + 1, 2)
+    widths = [said[0]] if said else [one for one in possible if one in tabled] or possible
     return [
         one
         for turned in widths
@@ -256,7 +261,6 @@ def readings(site: Site, keys: Turn, last: int) -> list[Promise]:
 
 def has_frequencies(keys: Turn, frequencies: Tensor, positions: Tensor) -> bool:
     """In either direction, since a model that turns backwards is the same one with its pairs exchanged."""
-    assert keys.pairs is not None
     angles = (positions - positions[0])[:, None] * frequencies
     seen = angles.abs().amax(0).argsort(descending=True, stable=True)[: len(keys.pairs)].sort().values
     unseen = [pair for pair in range(len(frequencies)) if pair not in seen]
@@ -299,7 +303,7 @@ def check_angles(site: Site, keys: Turn) -> Rotation:
             )
         cause = "The angles are not the position times a frequency."
         raise site.breach(
-            "with equal tokens, a score does not depend on i − j alone", cause, [], *making(site, site.k)
+            "with equal tokens, a score does not depend on i − j alone", cause, [], lines=making(site, site.k)
         )
     pairing = promised_pairing(occasion.root, site.owner.path)
     if (
@@ -342,7 +346,6 @@ def spelt(frequencies: Tensor) -> str:
 
 
 def wrong_frequencies(site: Site, keys: Turn, said: list[Promise], measured: Tensor | None) -> Exception:
-    assert keys.pairs is not None
     promise = next((one for one in said if len(one.frequencies) == len(keys.pairs)), said[-1])
     lines = making(site, site.k)
     if measured is None or (
@@ -355,7 +358,7 @@ def wrong_frequencies(site: Site, keys: Turn, said: list[Promise], measured: Ten
             else f"Its angles are not the position times the frequencies of {promise.words}."
         )
         return site.breach(
-            "its keys do not turn by the angles of their positions", cause, site.k.tables, *lines
+            "its keys do not turn by the angles of their positions", cause, site.k.tables, lines=lines
         )
     found = (
         f"its pairs turn by {spelt(measured)} a position; {promise.words} gives {spelt(promise.frequencies)}"
@@ -368,4 +371,4 @@ def wrong_frequencies(site: Site, keys: Turn, said: list[Promise], measured: Ten
         cause = f"It divides every frequency by {1 / abs(float(measured[0])):.4g}, as linear scaling does, against {promise.reason.text}."
     else:
         cause = f"Its frequencies are not those of {promise.reason.text}."
-    return site.breach(found, cause, site.k.tables, *lines)
+    return site.breach(found, cause, site.k.tables, lines=lines)

@@ -97,7 +97,16 @@ class Projection:
     step: Step
     given: Side | None  # None if a row reads several tokens, as under a wide kernel
     result: Side
-    weights: frozenset[str]
+    weights: Value
+
+    @property
+    def name(self) -> str:
+        return min(self.weights.learnt, default="its projection")
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """The same for two projections by the same weights."""
+        return self.weights.tensor.data_ptr(), self.channels
 
     @property
     def tokens(self) -> int:
@@ -126,7 +135,7 @@ def projection_at(step: Step) -> Projection | None:
             return None
         keeps_tokens = is_pointwise and tokens.tensor.shape[2:] == result.tensor.shape[2:]
         given = Side(tokens, channels_last) if keeps_tokens else None
-        return Projection(step, given, Side(result, channels_last), kernel.learnt)
+        return Projection(step, given, Side(result, channels_last), kernel)
     product = product_at(step)
     if product is None or product.live_sides != 1:
         return None
@@ -143,4 +152,4 @@ def projection_at(step: Step) -> Projection | None:
     def joined(batch: Tensor) -> Tensor:
         return batch.flatten(0, 1) if is_shared else batch.transpose(0, 1).flatten(1)
 
-    return Projection(step, by_token(product.left), by_token(product.result), product.right.value.learnt)
+    return Projection(step, by_token(product.left), by_token(product.result), product.right.value)

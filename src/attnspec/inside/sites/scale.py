@@ -8,7 +8,6 @@ import torch
 from attnspec.infer.declarations import holders
 from attnspec.infer.scale import Scales, slips
 from attnspec.infer.vocabulary import names
-from attnspec.inside.assignments import lines_that_compute
 from attnspec.inside.replay import NORMS, Mode, Stretch
 from attnspec.inside.sites.heads import count_of
 from attnspec.inside.sites.positions import Rotation
@@ -16,6 +15,7 @@ from attnspec.inside.sites.site import Site
 from attnspec.inside.sites.softmax import normalisers
 from attnspec.inside.sites.turning import in_first_stream
 from attnspec.inside.sites.vectors import Vectors
+from attnspec.inside.source_lines import lines_that_assign
 from attnspec.inside.tape import Step, Value, lines_of
 
 EPSILON = 2.0**-10  # how far a norm's epsilon may move a gain, beyond rounding
@@ -97,9 +97,9 @@ def scale_of(site: Site, rotation: Rotation | None) -> Measured:
     ]
     ran = lines_of(steps or [site.pair.scores.step])
     tables = [step for step in site.q.tables if rotation and any(one.gain != 1 for one in rotation.promises)]
-    built = lines_that_compute(site.module, names("scale", "held_scale", "held_divisor"))
+    built = lines_that_assign(site.module, scale_attributes(site))
     found, cause = breaches[0]
-    raise site.breach(found, cause, tables, *ran[:1], *built[:1], *ran[1:])
+    raise site.breach(found, cause, tables, lines=[*ran[:1], *built[:1], *ran[1:]])
 
 
 def growth_of(queries: Vectors) -> float:
@@ -162,3 +162,21 @@ def check_gains_around_it(site: Site) -> None:
             raise site.breach(
                 f"its {noun} are multiplied by {gain:.4g}", f"A scale is applied to the {noun}.", steps
             )
+
+
+def scale_attributes(site: Site) -> list[str]:
+    """Those that are named as a scale, or that hold a number which a step applies."""
+    stretches = (site.pair.between, site.q.stretch, site.k.stretch)
+    applied = {
+        given
+        for stretch in stretches
+        for step in factors(stretch)
+        for given in step.args
+        if isinstance(given, float)
+    }
+    held = [
+        name
+        for name, value in vars(site.module).items()
+        if isinstance(value, float) and value in applied - {1.0}
+    ]
+    return [*held, *names("scale", "held_scale", "held_divisor")]

@@ -14,8 +14,10 @@ from attnspec.inside.sites.grids import grids
 from attnspec.inside.sites.heads import count_of
 from attnspec.inside.sites.site import Site, reshapes
 from attnspec.inside.sites.softmax import additions
+from attnspec.inside.sites.vectors import distinct
 from attnspec.inside.tape import Step, Value, upstream
 
+MASKING = -5e3  # halfway to the mildest usual stand-in for -inf
 COMPARING = {"tril", "triu", "lt", "le", "gt", "ge", "eq", "ne", "bitwise_not", "logical_not", "bitwise_and"}
 
 
@@ -53,7 +55,7 @@ class Sight:
 
 def own_columns(site: Site) -> Tensor:
     """The columns of weights that belong to the tokens that also ask."""
-    return site.own_key[site.own_key >= 0].unique()
+    return distinct(site.own_key)
 
 
 def sight_of(site: Site) -> Sight | None:
@@ -144,11 +146,11 @@ def bias_of(site: Site) -> Tensor | None:
     weighing = site.weighing
     if not (site.own_key >= 0).any() or weighing.mixes_heads:
         return None
-    logits = weighing.at_rest.log().where(weighing.visible, math.nan)
+    logits = weighing.raw_bias.where(weighing.raw_bias > MASKING, math.nan)
     bias = (logits - logits.gather(-1, site.own_key.clamp(min=0)[..., None])).where(
         site.own_key[..., None] >= 0, math.nan
     )
-    return bias if (bias.abs() > weighing.rounding(0)).any() else None
+    return bias if (bias.abs() > weighing.rounding(0))[weighing.visible].any() or (bias > 1).any() else None
 
 
 def sort_of_bias(site: Site) -> str:
@@ -170,7 +172,8 @@ def slopes_of(site: Site, bias: Tensor) -> Tensor | None:
     slopes = torch.stack([ratios[heads == head].nanmedian() for head in range(count_of(heads))])
     off = (bias + slopes[heads][..., None] * distances).nan_to_num().abs()
     allowed = (
-        site.weighing.rounding(0) + 8 * site.occasion.table_roundoff * slopes.abs().max() * bias.shape[-1]
+        site.weighing.rounding(0)
+        + 8 * site.occasion.table_roundoff * slopes.nan_to_num().abs().max() * bias.shape[-1]
     )
     return slopes if off.max() <= allowed else None
 
@@ -186,7 +189,10 @@ def follows_offsets(site: Site, bias: Tensor) -> bool:
     """Whether two pairs of tokens that lie alike get one bias, on a line or on some grid."""
     columns, heads = own_columns(site), site.of_rows(site.q.heads)
     rows = (heads == heads.max()) & (site.own_key >= 0)
-    own, found = torch.searchsorted(columns, site.own_key[rows]), bias[rows][:, columns]
+    own, found = (
+        torch.searchsorted(columns, site.own_key[rows]),
+        bias.where(site.weighing.visible, math.nan)[rows][:, columns],
+    )
     for prefix, places in grids(len(columns)):
         offsets = places[:, None] - places + places[-1]
         names = (offsets[..., 0] * 2 * len(places) + offsets[..., 1])[own[own >= prefix] - prefix]
@@ -219,7 +225,7 @@ def check_bias(site: Site) -> None:
         )
     if (
         sort == "fixed"
-        and len(bias[bias.isfinite()].round(decimals=3).abs().unique()) == 2
+        and len(distinct(bias.round(decimals=3).abs())) == 2
         and bias.nan_to_num().abs().max() < 1.001
     ):
         cause = "A mask of zeros and ones is added to the scores, so it hides nothing."
@@ -234,7 +240,9 @@ def check_slopes(site: Site, slopes: Tensor, suspects: list[Step]) -> None:
         )
     heads = len(slopes)
     recipes = (alibi_slopes(heads), torch.exp2(-8 * torch.arange(1, heads + 1).double() / heads))
-    is_usual = any(torch.allclose(slopes / slopes[0], one / one[0], rtol=1 / 64) for one in recipes)
+    # Some add the bias before the scale.
+    factors = (1.0, site.q.width**-0.5)
+    is_usual = any(torch.allclose(slopes, one * factor, rtol=1 / 64) for one in recipes for factor in factors)
     has_own = any(declarations(site.occasion.root, names("alibi_setting")))
     if (
         not (is_usual or has_own or len(site.siblings) > 1)

@@ -1,6 +1,6 @@
 """One site of attention, with all that the clauses read of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,8 @@ from attnspec.inside.sites.products import Projection
 from attnspec.inside.sites.vectors import Vectors, picked, varies
 from attnspec.inside.sites.weighing import Weighing
 from attnspec.inside.tape import Step, downstream, lines_of, upstream
+
+COPIES = ("clone", "to_copy", "expand")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,30 +132,59 @@ class Site:
         same = (query == values) & (query >= 0) & self.is_self_attention
         return same.byte().argmax(-1).where(same.sum(-1) == 1, NOWHERE)
 
+    @property
+    def prefix(self) -> str:
+        """Of the names of its owner's weights."""
+        return f"{self.owner.path}.".lstrip(".")
+
+    @cached_property
+    def needed(self) -> set[Step]:
+        return self.graph.needed | set(upstream(self.owner.returned))
+
     @cached_property
     def discarded(self) -> list[Step]:
         """The steps of its owner that work on the tokens for nothing, other than on its weights."""
-        needed = self.graph.needed | set(upstream(self.owner.returned))
-        calls = {(step.lines, step.origin) for step in needed}  # torch's own functions leave spare pieces
+        # Among the steps of one call, torch's own functions leave spare pieces.
+        calls = {
+            (step.lines, step.origin) for step in upstream([*self.owner.returned, self.pair.mix.result.value])
+        }
         mixes = {site.pair.mix.step for site in self.siblings}
-        weights = [site.pair.mix.left.value for site in self.siblings]
-        finished = [
-            step.results[0] for site in self.siblings for step in site.pair.between.having(EXPONENTIALS)
-        ]
-        for_display = set(downstream([*weights, *finished], lambda step: step not in mixes))
+        weights = [step.results[0] for one in self.siblings for step in one.pair.between.having(EXPONENTIALS)]
+        for_display = set(downstream(weights, lambda step: step not in mixes))
         steps = (step for step in self.graph.tape.steps if self.owner.holds(step) and step.results)
+        unneeded = (step for step in steps if step.results[0].live and step not in self.needed)
         return [
-            step
-            for step in steps
-            if step.results[0].live and step not in needed and step not in for_display
-            if (step.lines, step.origin) not in calls
+            step for step in unneeded if step not in for_display and (step.lines, step.origin) not in calls
         ]
 
-    def breach(self, found: str, cause: str, suspects: Iterable[Step], *lines: str) -> Violation:
-        """A result that is thrown away is the likeliest reason for anything."""
-        last = [step for step in self.discarded if not any(value.readers for value in step.results)]
-        location = [*lines_of(last)[:1], *lines, *lines_of(suspects)]
+    def own_line(self, step: Step) -> list[str]:
+        """The line from which its owner called the part that ran a step, if a part did."""
+        later = (
+            one
+            for one in self.graph.tape.steps[step.number :]
+            if one.call is self.owner or not self.owner.holds(one)
+        )
+        return parting(step, next(later, step)) if step.call is not self.owner else []
+
+    def breach(
+        self, found: str, cause: str, suspects: Iterable[Step], *, lines: Sequence[str] = ()
+    ) -> Violation:
+        """A result that is thrown away is the likeliest reason for anything but a confusion of roles."""
+        dropped: list[str] = []
+        ends = [step for step in self.discarded if not any(value.readers for value in step.results)]
+        for last in [step for step in ends if step.name not in COPIES][-1:]:
+            following = next(
+                (step for step in self.graph.tape.steps[last.number :] if step in self.needed), last
+            )
+            dropped = [*parting(last, following), *last.lines[:1]]
+        location = [*lines[:3], *dropped, *lines, *lines_of(suspects)]
         return Violation(found, diagnosis=cause, location=list(dict.fromkeys(location)))
+
+
+def parting(step: Step, later: Step) -> list[str]:
+    """The outermost line of a step that a later one is no longer under."""
+    pairs = zip(reversed(step.lines), [*reversed(later.lines), *[""] * len(step.lines)], strict=False)
+    return [own for own, other in pairs if own != other][:1]
 
 
 def regroups(step: Step) -> bool:
@@ -168,9 +199,7 @@ def regroups(step: Step) -> bool:
 
 def reshapes(steps: Iterable[Step]) -> list[Step]:
     """The steps that move elements, those that most often do so by mistake first."""
-    moving = [
-        step for step in steps if not step.pointwise and step.name not in ("clone", "to_copy", "expand")
-    ]
+    moving = [step for step in steps if not step.pointwise and step.name not in COPIES]
     return sorted(
         moving,
         key=lambda step: (not regroups(step), step.name not in ("transpose", "permute", "cat", "roll")),

@@ -8,11 +8,12 @@ from torch import Tensor
 from attnspec.core.errors import Undecided
 from attnspec.infer.declarations import declarations
 from attnspec.infer.vocabulary import names
-from attnspec.inside.replay import ACTIVATIONS, SOFTMAXES
+from attnspec.inside.replay import SOFTMAXES
 from attnspec.inside.sites.finding import EXPONENTIALS
 from attnspec.inside.sites.site import Site
 from attnspec.inside.sites.vectors import varies
 from attnspec.inside.sites.weighing import LOUD, QUIET, Curve
+from attnspec.inside.source_lines import lines_that_assign
 from attnspec.inside.tape import Step, downstream, upstream
 
 OTHER = "pass --set architecture=other"
@@ -53,6 +54,8 @@ def additions(site: Site) -> list[Step]:
 def check_weights(site: Site) -> None:
     weighing = site.weighing
     recorded = weighing.recorded
+    if not weighing.scores.result.value.tensor.isfinite().all():
+        raise not_finite(site)
     has_keys = weighing.made.any(-1, keepdim=True)
     if (
         not (has_keys.any() or site.occasion.masked)
@@ -79,13 +82,25 @@ def check_weights(site: Site) -> None:
     check_cap(site, curve)
 
 
+def not_finite(site: Site) -> Exception:
+    def is_broken(step: Step) -> bool:
+        return any(v.tensor.is_floating_point() and not v.tensor.isfinite().all() for v in step.results)
+
+    broken = upstream([site.pair.scores.result.value], is_broken)
+    holder = broken[0].call.module or site.module
+    was_built_so = any(not value.step and not value.tensor.isfinite().all() for value in broken[0].inputs)
+    built = lines_that_assign(holder, names("frequency_attribute")) if was_built_so else []
+    cause = "This is the first result that is infinite or NaN."
+    return site.breach("its scores are not finite", cause, broken[:1], lines=built[:1])
+
+
 def check_form(site: Site) -> None:
     """The other clauses describe softmax attention, and would wrong anything else."""
     if site.is_over_channels:
         raise Undecided(f"its first product sums over the tokens, as in linear attention. {LAWS_ALONE}")
     if site.pair.between.having(EXPONENTIALS):
         return
-    has_features = any(one.stretch.having({*ACTIVATIONS, *EXPONENTIALS}) for one in (site.q, site.k))
+    has_features = any(one.activations or one.stretch.having(EXPONENTIALS) for one in (site.q, site.k))
     if (
         has_features
         or any(one.is_shifted for one in site.roles)
@@ -122,7 +137,7 @@ def check_sums(site: Site) -> None:
         if later and last.name in SOFTMAXES
         else "The weights are not normalised over the keys."
     )
-    raise site.breach(found, cause, [*later, *normalisers(site)])
+    raise site.breach(found, cause, [*later, *normalisers(site), *arithmetic(site)])
 
 
 def sinks_of(site: Site) -> list[str]:
@@ -170,10 +185,10 @@ def misfit(site: Site, curve: Curve, scores: Tensor, *, normalised: bool = True)
     if not normalised:
         actual, expected = (one / one.sum(-1, keepdim=True) for one in (actual, expected))
     largest = float(curve(scores).abs().max())
-    allowed = weighing.rounding(largest) + 2 * largest * curve.error
+    of_logits = weighing.rounding(largest) + 2 * largest * curve.error
     # A sink's share is a difference of near numbers, and a key too faint to read at rest may weigh anything.
     spare = (1 - weighing.at_rest.sum(-1, keepdim=True)).clamp(min=weighing.rounding(0))
-    allowed = allowed + (weighing.rounding(0) / spare).where(weighing.has_sink, 0)
+    allowed = of_logits + (weighing.rounding(0) / spare).where(weighing.has_sink, 0)
     error = ((actual - expected).abs() - allowed * expected - weighing.stretch.roundoff).nan_to_num(math.inf)
     error = error.where(weighing.visible, 0)
     if error.max() <= 0:

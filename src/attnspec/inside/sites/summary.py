@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from attnspec.core.contract import Layer
-from attnspec.inside.replay import ACTIVATIONS, MIXERS
+from attnspec.inside.replay import MIXERS
 from attnspec.inside.sites.heads import count_of, grouping_of
 from attnspec.inside.sites.inspection import Inspection, folded
 from attnspec.inside.sites.positions import Rotation, base_of, spelt
@@ -83,7 +83,7 @@ def sight_in_words(site: Site) -> str:
 
 def positions_of(site: Site, rotation: Rotation | None) -> str:
     words = []
-    if rotation and rotation.turn.pairs is not None:
+    if rotation:
         turned = 2 * len(rotation.promises[0].frequencies if rotation.promises else rotation.turn.pairs)
         if rotation.promises:
             scheme = rotation.promises[0].words
@@ -112,7 +112,5 @@ def extras_of(site: Site) -> list[str]:
     for vectors in site.roles:
         found[f"a norm on {vectors.noun}"] = bool(vectors.norms)
         found[f"a convolution or pool on {vectors.noun}"] = bool(vectors.stretch.having(MIXERS))
-        found[f"an activation on {vectors.noun}"] = (
-            bool(vectors.stretch.having(ACTIVATIONS)) and not vectors.norms
-        )
+        found[f"an activation on {vectors.noun}"] = bool(vectors.activations)
     return [words for words, holds in found.items() if holds]

@@ -6,7 +6,7 @@ from torch import Tensor
 from attnspec.inside.replay import MIXERS, NOWHERE, Mode, Stretch
 from attnspec.inside.sites.products import Projection
 from attnspec.inside.sites.site import Site, reshapes
-from attnspec.inside.sites.vectors import SHIFTS, Vectors, picked, token_label, varies
+from attnspec.inside.sites.vectors import SHIFTS, Vectors, distinct, picked, token_label, varies
 from attnspec.inside.tape import Call, Value, downstream
 
 RESHAPED = "A reshape stands where a transpose belongs, or a transpose takes the wrong axes."
@@ -54,7 +54,7 @@ def check_weights_meet_their_values(site: Site) -> None:
     queries = site.of_rows(site.q.tokens)
     has_strangers = ((site.own_key < 0) & (queries >= 0) & ~(queries[..., None] == values).any(-1)).any()
     # Keys that come in chunks leave most queries out of each.
-    is_whole = len(site.siblings) == 1 and values[values >= 0].unique().equal(queries[queries >= 0].unique())
+    is_whole = len(site.siblings) == 1 and distinct(values).equal(distinct(queries))
     if site.is_self_attention and is_comparable and is_whole and has_strangers:
         suspects = reshapes([*site.q.stretch.steps, *site.k.stretch.steps])
         raise site.breach("a query meets the keys of another sample", RESHAPED, suspects)
@@ -64,13 +64,16 @@ def varies_for(names: Tensor, labels: Tensor) -> bool:
     """Whether some name goes with two labels."""
     known = (names >= 0) & (labels >= 0)
     pairs = names[known] * (labels.max() + 1) + labels[known]
-    return len(pairs.unique()) > len(names[known].unique())
+    return len(distinct(pairs)) > len(distinct(names[known]))
 
 
 def check_heads_are_joined(site: Site) -> None:
     if site.merging.having(MIXERS):
         return
-    suspects, cause = reshapes(site.merging.steps), "The heads are joined without being transposed back."
+    suspects, cause = (
+        reshapes([*site.merging.steps, *site.q.stretch.steps]),
+        "The heads are joined without being transposed back.",
+    )
     for joined in site.joined.values():
         if varies(joined.token, 1).any() and not site.merging.having({"constant_pad_nd", "roll"}):
             raise site.breach(

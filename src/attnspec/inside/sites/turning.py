@@ -45,8 +45,8 @@ class Turn:
         return (change.amax((0, 1, 2)) > self.allowed).nonzero()[:, 0]
 
     @cached_property
-    def pairs(self) -> Tensor | None:
-        """(pairs, 2): each moving channel with the one beside which it keeps its length. None if one has none."""
+    def pairs(self) -> Tensor:
+        """(pairs, 2): each moving channel, with the one beside which it best keeps its length."""
         squares = self.vectors.square()
         change = (squares - squares[:, :, :1]).flatten(0, 2).nan_to_num(1e30, 1e30, 1e30)
         norms = change.square().sum(0)
@@ -58,32 +58,29 @@ class Turn:
         for first, second in torch.stack([self.moving, partners], 1)[order].tolist():
             if all(first not in pair and second not in pair for pair in pairs):
                 pairs.append(sorted((first, second)))
-        found = torch.tensor(sorted(pairs), dtype=torch.long).view(-1, 2)
-        turned = self.as_complex(self.vectors, found)
-        wrong = (turned - self.ratios_of(turned) * turned[:, :, :1]).abs().nan_to_num(math.inf)
-        unpaired = [channel for channel in self.moving.tolist() if channel not in found]
+        return torch.tensor(sorted(pairs), dtype=torch.long).view(-1, 2)
+
+    @cached_property
+    def is_a_rotation(self) -> bool:
+        turned = self.as_complex(self.vectors)
+        wrong = (turned - self.ratios * turned[:, :, :1]).abs().nan_to_num(math.inf)
+        unpaired = [channel for channel in self.moving.tolist() if channel not in self.pairs]
         drift = (self.vectors - self.vectors[:, :, :1])[..., unpaired].abs().nan_to_num(math.inf)
-        return None if (wrong > 2 * self.allowed).any() or (drift > FAINT * self.allowed).any() else found
+        return not ((wrong > 2 * self.allowed).any() or (drift > FAINT * self.allowed).any())
 
-    @staticmethod
-    def as_complex(vectors: Tensor, pairs: Tensor) -> Tensor:
-        return torch.complex(vectors[..., pairs[:, 0]], vectors[..., pairs[:, 1]])
-
-    @staticmethod
-    def ratios_of(turned: Tensor) -> Tensor:
-        return (turned * turned[:, :, :1].conj()).sum(0).sgn()
+    def as_complex(self, vectors: Tensor) -> Tensor:
+        return torch.complex(vectors[..., self.pairs[:, 0]], vectors[..., self.pairs[:, 1]])
 
     @cached_property
     def ratios(self) -> Tensor:
         """(N, tokens, pairs): the turn from the first token to each, as a complex number of length 1."""
-        assert self.pairs is not None
-        return self.ratios_of(self.as_complex(self.vectors, self.pairs))
+        turned = self.as_complex(self.vectors)
+        return (turned * turned[:, :, :1].conj()).sum(0).sgn()
 
     @cached_property
     def angle_error(self) -> Tensor:
         """(N, 1, pairs)"""
-        assert self.pairs is not None
-        return self.allowed / self.as_complex(self.vectors, self.pairs)[:, :, :1].abs().amax(0)
+        return self.allowed / self.as_complex(self.vectors)[:, :, :1].abs().amax(0)
 
     def allowance(self, angles: Tensor) -> Tensor:
         """An angle is a rounded product of a position and a power; see `spec/mha.md`."""
@@ -110,7 +107,6 @@ class Turn:
 
     @property
     def pairing(self) -> str:
-        assert self.pairs is not None
         gaps = self.pairs[:, 1] - self.pairs[:, 0]
         return "neighbours" if (gaps == 1).all() else "halves"
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from attnspec.inside.replay import MIXERS, NORMS, NOWHERE, Mode, Origins, Stretch, is_a_turn
+from attnspec.inside.replay import ACTIVATIONS, MIXERS, NORMS, NOWHERE, Mode, Origins, Stretch, is_a_turn
 from attnspec.inside.sites.finding import Graph
 from attnspec.inside.sites.products import Projection, Side, product_at
 from attnspec.inside.tape import OPAQUE, Call, Step, Value, upstream
@@ -24,6 +24,11 @@ def span(labels: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 def varies(labels: Tensor, axis: int) -> Tensor:
     return torch.ne(*span(labels, axis))
+
+
+def distinct(labels: Tensor) -> Tensor:
+    found: Tensor = torch.unique(labels[labels >= 0])
+    return found
 
 
 def picked(labels: Tensor, places: Tensor) -> Tensor:
@@ -51,10 +56,10 @@ def inputs_of(projection: Projection, owner: Call) -> frozenset[Value]:
 def heads_of(channels: Tensor) -> Tensor:
     """Vectors that share a channel share a head, and heads are numbered by their first channels."""
     first = span(channels, -1)[0][..., None].expand_as(channels)
-    names, places = channels.unique(return_inverse=True)
+    names, places = torch.unique(channels, return_inverse=True)
     lowest = names.scatter_reduce(0, places.flatten(), first.flatten(), "amin")
     starts = span(lowest[places], -1)[0]
-    return torch.searchsorted(starts[starts >= 0].unique(), starts).where(starts >= 0, NOWHERE)
+    return torch.searchsorted(distinct(starts), starts).where(starts >= 0, NOWHERE)
 
 
 class Vectors:
@@ -76,6 +81,12 @@ class Vectors:
     def width(self) -> int:
         return self.side.tensor.shape[-1]
 
+    @cached_property
+    def way(self) -> set[Value]:
+        """The values that it is computed through, from its projections on."""
+        read = {value for step in self.stretch.steps for value in step.inputs}
+        return read & self.stretch.values | {self.side.value}
+
     @property
     def steps(self) -> list[Step]:
         return [*(one.step for one in self.projections), *self.stretch.steps]
@@ -87,6 +98,11 @@ class Vectors:
             for step in self.stretch.steps
             if step.name in NORMS or (step.reduces and not is_a_turn(step))
         ]
+
+    @property
+    def activations(self) -> list[Step]:
+        """Not the clamp that keeps a norm from zero."""
+        return [step for step in self.stretch.having(ACTIVATIONS) if step.inputs[0].step not in self.norms]
 
     @property
     def tables(self) -> list[Step]:
@@ -157,6 +173,10 @@ class Vectors:
     @cached_property
     def channel_origins(self) -> Origins:
         return self.merged(lambda stream: self.channels_by_stream[stream[0]])
+
+    @cached_property
+    def channels(self) -> set[int]:
+        return set(distinct(self.channel_origins.label).tolist())
 
     @cached_property
     def heads(self) -> Tensor:

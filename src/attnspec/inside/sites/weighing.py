@@ -15,7 +15,7 @@ from attnspec.inside.tape import Step, Value, upstream
 
 FAINTEST = 1e-30  # a weight below this is hidden, and one above it keeps its digits in float32
 QUIET, LOUD = 0.5, 30.0  # logits. Twice the loud one lies between two weights, which FAINTEST has room for
-SLOPES = (1.0, 2.0**-8, 2.0**8)  # first guesses, of which one neither saturates nor drowns in rounding
+STRIDE, MOST_ROUNDS = 64, 6  # of the search for scores that give quiet logits
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,13 @@ class Weighing:
         return self.weights(torch.zeros(self.made.shape))
 
     @cached_property
+    def raw_bias(self) -> Tensor:
+        """The logits at rest, even those that are too low to leave a weight."""
+        if self.stretch.having(SOFTMAXES):
+            return self.weights(torch.zeros(self.made.shape), Mode.APART).where(self.made, math.nan)
+        return self.at_rest.log().where(self.visible, math.nan)
+
+    @cached_property
     def visible(self) -> Tensor:
         return self.made & (self.at_rest > FAINTEST)
 
@@ -126,12 +133,15 @@ class Weighing:
 
     def slopes(self, mode: Mode | None = None) -> Tensor | None:
         """(N, M, 1), at quiet logits. A row with one key gets the median of the others."""
-        for guess in SLOPES:
-            first = self.logits(QUIET / guess, mode).abs().nanmedian()
-            if self.rounding(QUIET) < first < LOUD:
-                size = QUIET / guess * QUIET / float(first)
-                slopes = self.logits(size, mode).nanmean(-1, keepdim=True) / size
+        size = QUIET
+        for _ in range(MOST_ROUNDS):
+            logits = self.logits(size, mode)
+            reached = float(logits.abs().nanmedian())
+            if QUIET / 2 < reached < 2 * QUIET:
+                slopes = self.logits(size := size * QUIET / reached, mode).nanmean(-1, keepdim=True) / size
                 return slopes.where(slopes.isfinite(), slopes.nanmedian())
+            # With no weight to read, the softmax was saturated.
+            size *= 1 / STRIDE if math.isnan(reached) else QUIET / max(reached, QUIET / STRIDE)
         return None
 
     @cached_property

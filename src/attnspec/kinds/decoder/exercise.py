@@ -32,6 +32,9 @@ class WholeModel(Decode):
 
     def call_to_record(self, case: DecoderCase) -> dict[str, Any]:
         module, start = self.ready(case), 0
+        if case.split:
+            decode_in_parts(self, case, self.inputs(case), [0, case.length])
+            return {"is_decoder": True}
         if case.beyond:
             module = copy_of(module)  # it may keep the frequencies of its longest call
             end = 2 * context_of(self.module)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from attnspec.core.choices import Roles
 from attnspec.core.errors import AuditError
@@ -36,6 +37,7 @@ ROLES = {
 # How a rotary table may be handed over. Those of full width repeat their angles in halves, or in pairs.
 TABLES = ("complex", "full", "half", "batched", "angles", "stacked")
 NAMELESS = "x"  # stands for the first argument of a `forward(*args)`
+REPEATED = ("full", "batched", "full_angles", "angles_and_gain")
 TABLE_BASE = 10_000.0
 
 
@@ -44,11 +46,20 @@ class Table(NamedTuple):
     width: int
     in_pairs: bool = False
 
+    @property
+    def holds_angles(self) -> bool:
+        return "angles" in self.form
+
     def lookalikes(self) -> list["Table"]:
         """Those of its shape, which a module therefore takes too: itself first."""
-        if self.form == "half" and self.width % 4 == 0:
-            return [self, *Table("full", self.width // 2).lookalikes()]
-        return [self, self._replace(in_pairs=True)] if self.form in ("full", "batched") else [self]
+        if self.form == "complex":
+            return [self, *Table("angles", self.width).lookalikes()]
+        if self.form in ("half", "angles") and self.width % 4 == 0:
+            repeated = Table("full" if self.form == "half" else "full_angles", self.width // 2)
+            return [self, *repeated.lookalikes()]
+        forms = [self.form, *(["angles_and_gain"] if self.form in ("full", "batched") else [])]
+        pairings = (False, True) if self.form in REPEATED else (False,)
+        return [Table(form, self.width, in_pairs) for form in forms for in_pairs in pairings]
 
 
 @dataclass
@@ -66,6 +77,7 @@ class Spelling:
     positions: str | None = None  # their axes, "BL" or "L", if they are passed
     shapes: dict[str, list[str]] = field(default_factory=dict)  # feature → the mask axes that it takes
     numeric: set[str] = field(default_factory=set)  # "mask" or "padding", if it takes 0 and 1 but no booleans
+    joined: str | None = None  # if its mask covers a second sequence too: "before" or "after" the tokens
     causal_is_hint: bool = False  # the flag only describes a mask that must come with it
     weights_alone: bool = False  # asked for its weights, it returns no output
 
@@ -124,9 +136,6 @@ class Caller:
     ) -> dict[str, Any]:
         """`turn` chooses among the mask shapes that the module takes."""
         layout, shape, kept = conventions["layout"], self.spelling.shape, self.spelling.kept
-        given = self.positions(scene) | self.masks(scene, conventions, turn)
-        if conventions["causality"] == "optional":
-            given["causal"] = scene.causal
         x = shape.laid_out(scene.x, layout)
         # Beside a grid, a second sequence is (B, S, E).
         sources = [
@@ -134,6 +143,15 @@ class Caller:
             for source in scene.sources
         ] or [x] * len(self.sources) * self.needs_sources
         named = kept.arguments(example, scene, shape.grid(scene.x.shape[1]), x) if kept.names else {}
+        others = [*scene.sources, *(named[name] for name in names("context") if named.get(name) is not None)]
+        masked = (
+            joined(scene, others[0].shape[1], self.spelling.joined)
+            if self.spelling.joined and others
+            else scene
+        )
+        given = self.positions(scene) | self.masks(masked, conventions, turn)
+        if conventions["causality"] == "optional":
+            given["causal"] = scene.causal
         named |= {self.roles[role]: value for role, value in given.items() if role in self.roles}
         named |= {self.roles["x"]: x, **dict(zip(self.sources, sources, strict=False))}
         for name in self.by_position:
@@ -188,7 +206,7 @@ class Caller:
         if (table := spelling.table) is None:
             return found
         angles = Rotary("halves", TABLE_BASE).angles(steps, table.width)
-        if table.form in ("full", "batched"):
+        if table.form in REPEATED:
             angles = angles.repeat_interleave(2, 1) if table.in_pairs else angles.repeat(1, 2)
         if table.form == "batched":
             angles = angles.repeat(batch, 1, 1)
@@ -196,6 +214,19 @@ class Caller:
         whole = {
             "complex": (1j * angles).exp().to(torch.complex64),
             "angles": angles.float(),
+            "full_angles": angles.float(),
+            "angles_and_gain": (angles.float()[None], 1.0),
             "stacked": torch.stack([cos, sin], -1),
         }
         return found | {"cos": cos, "sin": sin, "table": whole.get(table.form, (cos, sin))}
+
+
+def joined(scene: Scene, count: int, side: str) -> Scene:
+    """With masks over `count` more tokens. All see those, and they see only each other, so no leak is ours."""
+    edges = (count, 0) if side == "before" else (0, count)
+    others = F.pad(torch.zeros(scene.x.shape[1], dtype=torch.bool), edges, value=True)
+    return scene.but(
+        mask=None if scene.mask is None else F.pad(scene.mask, edges * 2) | others,
+        bias=None if scene.bias is None else F.pad(scene.bias, edges * 2),
+        padding=None if scene.padding is None else F.pad(scene.padding, edges, value=True),
+    )

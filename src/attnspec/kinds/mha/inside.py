@@ -48,7 +48,7 @@ def other_mixer(inspection: Inspection, tokens: int) -> Step | None:
         projection = inspection.graph.projections.get(step)
         return step.name == "convolution" and bool(projection and projection.given)
 
-    given = next(v for step in inspection.graph.tape.steps for v in step.inputs if v.live and not v.step)
+    given = inspection.graph.tape.given[0]
     stretch = Stretch([given], root.returned[:1], is_unknown)
     moved = given.tensor.clone(memory_format=torch.contiguous_format)
     moved.view(-1)[0] += 2**-6  # enough to show, and too little to change a token's experts

@@ -164,9 +164,28 @@ def find_mask(subject: CalledModule, case: MhaCase, feature: str, role: str) -> 
         del subject.caller.spelling.shapes[feature][1:]
 
 
+def find_joining(subject: CalledModule, case: MhaCase) -> None:
+    """Under joint attention, one mask covers both sequences, in either order."""
+    spelling = subject.caller.spelling
+    has_another = subject.conventions["context"] == "memory" or set(names("context")) & set(
+        spelling.kept.names
+    )
+    if "mask" not in subject.roles or not has_another:
+        return
+    leaks: dict[str | None, float] = {}
+    for side in (None, "before", "after"):
+        spelling.joined = side
+        found = [one for feature in ("mask", "padding") for one in readings(subject, case, feature)[0]]
+        if found and side is None:
+            return
+        leaks[side] = min((one.leak for one in found), default=torch.inf)
+    spelling.joined = min(leaks, key=leaks.__getitem__)
+
+
 def find_masks(subject: CalledModule, case: MhaCase) -> None:
     caller, limits, shapes = subject.caller, subject.limits, subject.caller.spelling.shapes
     find_unnamed_masks(subject, case)
+    find_joining(subject, case)
     for feature in ASKED:
         role = caller.padding_role if feature == "padding" else "mask"
         if role not in caller.roles:

@@ -11,10 +11,12 @@ from attnspec.core.reasons import Reason, by_api, by_declaration, by_fit
 from attnspec.infer.architecture import other_architecture
 from attnspec.infer.attempt import attempt
 from attnspec.infer.signatures import REQUIRED, parameters_of
+from attnspec.inside.recorder import ANGLES
 from attnspec.inside.sites.inspection import Inspection
 from attnspec.inside.sites.summary import layers_of
 from attnspec.inside.weights import awaits_a_call
 from attnspec.kinds.mha import declared, form, masks, offers
+from attnspec.kinds.mha.calls import Table
 from attnspec.kinds.mha.cases import MhaCase
 from attnspec.kinds.mha.first_call import first_call
 from attnspec.kinds.mha.fit import UNKNOWN, Search
@@ -67,14 +69,23 @@ def look_inside(subject: MultiHead, anchor: MhaCase) -> Inspection | None:
     spelling, case = subject.caller.spelling, subject.adapt(anchor.but(length=17, sites=True))
     if subject.conventions["architecture"] == "other" or not subject.limits.allow("sites"):
         return None
-    tables = spelling.table.lookalikes() if spelling.table and not subject.formula else [spelling.table]
-    for table in [*tables, tables[0]] if len(tables) > 1 else tables:
+
+    def under(table: Table | None) -> Inspection | None:
         spelling.table = table
         subject.inspections.clear()
-        inspection = attempt(lambda: subject.inspect(case), case).value
-        if inspection and not any(inspection.endings("positions", Violation)):
-            break
-    return inspection
+        return attempt(lambda: subject.inspect(case), case).value
+
+    tables = spelling.table.lookalikes() if spelling.table and not subject.formula else [spelling.table]
+    likeliest = []
+    for table in tables:
+        if (inspection := under(table)) is None:
+            continue
+        if table is None or len(tables) == 1 or not any(inspection.endings("positions", Violation)):
+            return inspection
+        # A module that takes cosines of its table expects angles.
+        takes_angles = any(step.name in ANGLES for step in inspection.graph.tape.steps)
+        likeliest += [table] * (table.holds_angles == takes_angles)
+    return under([*likeliest, *tables][0])
 
 
 def may_owe_causality(block: MultiHead) -> bool:

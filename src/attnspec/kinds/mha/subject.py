@@ -71,7 +71,12 @@ class MultiHead(CalledModule):
         return name not in self.roles.values() and words.isdisjoint(words_of(name))
 
     def tokens_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-        given = [value for name, value in self.arguments_of(args, kwargs).items() if self.is_of_tokens(name)]
+        arguments = self.arguments_of(args, kwargs)
+        given = [
+            arguments[name]
+            for name in dict.fromkeys([self.roles["x"], *arguments])
+            if self.is_of_tokens(name)
+        ]
         return [tensor for tensor in tensors_in(given) if tensor.is_floating_point()]
 
     def call_to_record(self, case: MhaCase) -> dict[str, Any]:

@@ -1,0 +1,103 @@
+"""site.waste: no weight of an attention layer is idle, and no result in it is thrown away."""
+
+import torch
+
+from attnspec.infer.signatures import parameters_of
+from attnspec.infer.vocabulary import has_word, names
+from attnspec.inside.replay import Mode, Stretch
+from attnspec.inside.sites.site import Site
+from attnspec.inside.source_lines import lines_that_assign
+from attnspec.inside.tape import OPAQUE, Step, downstream, upstream
+
+CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
+# They change no number, or only round it, so dropping one shows in another clause or not at all.
+MOVES = CUTS | {
+    "view",
+    "unsafe_view",
+    "squeeze",
+    "unsqueeze",
+    "transpose",
+    "permute",
+    "t",
+    "expand",
+    "repeat",
+}
+MOVES |= {"clone", "to_copy", "copy", "cat", "stack", "overwritten", "index", "gather", "index_select"}
+OVERRIDE = "if that is intended, pass --set unused=allowed."
+
+
+def check_waste(site: Site) -> None:
+    conventions = site.occasion.conventions
+    is_opaque = any(step.name == OPAQUE for step in site.graph.tape.steps)  # such a step reads what it likes
+    if (
+        is_opaque
+        or conventions.get("unused") == "allowed"
+        or conventions.get("output_projection") == "unused"
+    ):
+        return
+    if lost := lost_results(site):
+        cause = f"A result is computed and then thrown away; {OVERRIDE}"
+        raise site.breach("what this line computes is never used", cause, lost[::-1])
+    if rows := idle_rows(site, site.needed):
+        cuts = [step for vectors in site.roles for step in vectors.stretch.having(CUTS)]
+        raise site.breach(rows, f"It projects channels that nothing reads; {OVERRIDE}", cuts)
+    inside = len(site.prefix)
+    idle = [
+        name for name in idle_weights(site, site.needed) if has_word(name[inside:], "attention_part_word")
+    ]
+    if idle and not may_await_an_argument(site):
+        cause = f"It holds a weight that it never applies; {OVERRIDE}"
+        raise site.breach(
+            f"{idle[0]} never affects the output", cause, [], lines=holding(site, idle[0][inside:])
+        )
+
+
+def holding(site: Site, weight: str) -> list[str]:
+    return lines_that_assign(site.module, [weight.partition(".")[0]])
+
+
+def lost_results(site: Site) -> list[Step]:
+    """A statistic, as for a log, is meant to lead nowhere."""
+    ends = [value for step in site.discarded if step.reduces for value in step.results if not value.readers]
+    statistics = set(upstream(ends))
+    numbers = (step for step in site.discarded if step.results[0].tensor.is_floating_point())
+    return [step for step in numbers if step.name not in MOVES and step not in statistics]
+
+
+def idle_rows(site: Site, needed: set[Step]) -> str | None:
+    """The channels of a projection that no site reads, if none of the `needed` steps does either."""
+    graph, roles = site.graph, [vectors for one in site.siblings for vectors in one.roles]
+    read = set().union(*(vectors.channels for vectors in roles))
+    feeding = dict.fromkeys(one for vectors in roles for stream in vectors.streams.values() for one in stream)
+    for projection in feeding:
+        spare = [at for at in range(projection.channels) if graph.first_channel[projection] + at not in read]
+        if not spare:
+            continue
+        result = projection.result.value
+        steps = downstream([result], lambda step: graph.is_between(step) and site.owner.holds(step))
+        values = [result, *(value for step in steps if step in needed for value in step.results)]
+        leaving = [
+            v
+            for v in values
+            if v in site.owner.returned[:1] or not needed.isdisjoint(set(v.readers) - set(steps))
+        ]
+        way, ones = Stretch([result], leaving, graph.is_between), torch.ones(result.tensor.shape)
+        moved = ones + torch.isin(projection.columns(), torch.tensor(spare))
+        before, after = way.run({result: ones}, Mode.BARE), way.run({result: moved}, Mode.BARE)
+        if all(before[value].nan_to_num().equal(after[value].nan_to_num()) for value in leaving):
+            return f"{len(spare)} of the {projection.channels} rows of {projection.name} are never used"
+    return None
+
+
+def idle_weights(site: Site, needed: set[Step]) -> list[str]:
+    """Those of its owner that none of the `needed` steps reads."""
+    used = {name for step in needed for value in step.inputs for name in value.learnt}
+    return sorted(name for name in site.occasion.learnt - used if name.startswith(site.prefix))
+
+
+def may_await_an_argument(site: Site) -> bool:
+    """A second sequence that this call left out may have weights of its own."""
+    if any(len(one.k.streams) > 1 for one in site.siblings):
+        return False
+    optional = [name for name, default in parameters_of(site.module).items() if default is None]
+    return any(name in names("context") or has_word(name, "context_word") for name in optional)
