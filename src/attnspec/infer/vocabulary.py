@@ -67,6 +67,9 @@ NAMES = {
     "cache": "cache past_key_values past_key_value kv_cache caches kv_caches past past_kv past_kvs kv kvs "
     "cache_params layer_past past_states state states",
     "use_cache": "use_cache return_cache use_kv_cache return_kv return_state incremental",
+    "cache_switch": "return_intermediates return_present return_past return_kv_cache return_past_kv",
+    "cache_positions": "cache_position cache_positions",
+    "count_word": "pos position offset index idx step len length t",
     # Training
     "dropout": "dropout dropout_p p dropout_rate dropout_prob attn_dropout attention_dropout p_drop",
     "training": "training train is_training",

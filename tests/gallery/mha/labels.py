@@ -48,4 +48,10 @@ sees_the_future ; causality=never|causal rule is not applied
 silently_sequence_first ; first axis|across the batch|layout=sequence_first
 training_breaks ; breaks by accident
 weights_transposed ; weights.*transposed
+cache_is_never_read ; does not read the earlier tokens ; split
+cache_keeps_the_last_part ; leaves the cache or its count wrong ; split ; first step
+cache_written_at_the_front ; first step that reads the cache is wrong ; split
+cached_chunks_see_one_more ; later chunk of several tokens is wrong ; split chunks
+cached_rule_top_left ; first step that reads the cache is wrong ; split
+cached_turns_restart ; first step that reads the cache is wrong ; split
 """

@@ -1,18 +1,13 @@
 """Feeds tokens through a model's KV cache, whether it returns one, fills one, or keeps its own."""
 
-import copy
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from attnspec.core.trial import monitor, subject_code
-from attnspec.infer.vocabulary import names
 from attnspec.inside.copies import copy_of
-from attnspec.inside.weights import weights_of
 from attnspec.kinds.decoder.cases import DecoderCase, Inputs
-from attnspec.kinds.decoder.opening import depth_of
 from attnspec.kinds.decoder.signature import comparable, holds_tensors
 from attnspec.kinds.decoder.subject import Decode
 
@@ -47,22 +42,4 @@ def decode_in_parts(
 
 
 def open_cache(model: Decode, module: nn.Module, batch: int) -> Any:
-    """Ready the module, and return the empty cache to pass to it."""
-    opening = model.opening
-    if opening.way == "literal":
-        return copy.deepcopy(opening.empty)
-    weight = next(iter(weights_of(module).values()), torch.empty(0, device=model.options.device))
-    values = {
-        "batch": batch,
-        "layers": depth_of(module),
-        "dtype": weight.dtype,
-        "device": weight.device,
-        "length": max(model.limits.sizes["length"]),
-        "config": next((getattr(module, name) for name in names("config") if hasattr(module, name)), None),
-        "model": module,
-    }
-    function, arguments = opening.function(module), {name: values[key] for name, key in opening.arguments}
-    with subject_code():
-        if opening.per_layer:
-            return [monitor.get().make(function, arguments) for _ in range(depth_of(module))]
-        return monitor.get().make(function, arguments)
+    return model.opening.open(module, batch, max(model.limits.sizes["length"]), model.options.device)

@@ -13,12 +13,12 @@ from attnspec.infer.attempt import attempt, nearest, refusal
 from attnspec.infer.declarations import declarations, fields_of, named_as
 from attnspec.infer.vocabulary import names
 from attnspec.inside.copies import copy_of
+from attnspec.inside.opening import Opening, by_classes, by_containers, by_methods, is_about_a_cache
 from attnspec.kinds.decoder.cache import decode_in_parts, open_cache
 from attnspec.kinds.decoder.cases import DecoderCase
 from attnspec.kinds.decoder.lengths import longest_taken, own_lengths
 from attnspec.kinds.decoder.masks import settle
 from attnspec.kinds.decoder.nearness import distance, free_parameters
-from attnspec.kinds.decoder.opening import Opening, by_classes, by_containers, by_methods, is_about_a_cache
 from attnspec.kinds.decoder.signature import holds_tensors
 from attnspec.kinds.decoder.subject import Decode
 

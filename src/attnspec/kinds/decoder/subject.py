@@ -23,8 +23,8 @@ from attnspec.inside import inspected
 from attnspec.inside.arguments import Place, by_name, copied, cycled, is_float, rebuilt
 from attnspec.inside.copies import copy_of
 from attnspec.inside.noise import jittered
+from attnspec.inside.opening import Opening
 from attnspec.kinds.decoder.cases import LONGEST, DecoderCase, Inputs
-from attnspec.kinds.decoder.opening import Opening
 from attnspec.kinds.decoder.signature import FORBIDDEN, ROLES, Result, comparable, declared
 
 

@@ -1,6 +1,6 @@
 """A module as something to call: a scene in, tokens out, on whichever execution path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -27,7 +27,7 @@ from attnspec.inside.weights import enliven, weights_of
 from attnspec.kinds.attention.inputs import Inputs, Window
 from attnspec.kinds.attention.oracle import visibility
 from attnspec.kinds.mha.calls import Caller
-from attnspec.kinds.mha.cases import LENGTHS, SWITCHES, MhaCase, Scene
+from attnspec.kinds.mha.cases import LENGTHS, SWITCHES, WAYS_TO_FEED, MhaCase, Scene
 from attnspec.kinds.mha.declared import declarations, declared, layers_in, without_dropout
 from attnspec.kinds.mha.kept import may_be_keys
 from attnspec.kinds.mha.oracle import Design
@@ -67,8 +67,9 @@ class CalledModule(inspected.Inspected):
     declarable = ("width", "window", *inspected.SETTINGS)
     features = (
         *("causal", "non_causal", "self", "context", "other_length"),
-        *("mask", "sample_mask", "bias", "padding", "lengths", "cache", *SWITCHES),
+        *("mask", "sample_mask", "bias", "padding", "lengths", "cache", *WAYS_TO_FEED, *SWITCHES),
     )
+    implies: ClassVar = dict.fromkeys(WAYS_TO_FEED, ("cache",))
 
     def __init__(self, module: Any, options: Options) -> None:
         super().__init__(module, options)
@@ -226,28 +227,44 @@ class CalledModule(inspected.Inspected):
     def results(self, case: MhaCase, scene: Scene, values: Tensor | None, path: Path) -> list[Tensor]:
         """Every tensor that it returns, with these values in the parameters."""
         module = self.holding(case.dtype, self.values if values is None else values, path.training)
+        folded = self.folded(scene)
+        if self.caller.spelling.causal_is_hint and (scene.mask is not None or scene.bias is not None):
+            folded = folded.but(causal=False)  # the mask is no longer the triangle
+        return tensors_in(self.returned(module, case, folded, path))
+
+    def returned(
+        self,
+        module: nn.Module,
+        case: MhaCase,
+        scene: Scene,
+        path: Path = PLAIN,
+        caching: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """One call of a copy, on a folded scene. `caching` are further arguments, passed as they are."""
         caller = self.caller
         example = self.example if caller.spelling.kept.names else {}
         with torch.set_grad_enabled(path.grad), sdpa_kernel(list(path.backends)):
-            own = self.folded(scene).map(lambda tokens: tokens.to(self.options.device, copy=True))
-            arguments = caller.arguments(own, self.conventions, case.seed, example)
+            own = scene.map(lambda tokens: tokens.to(self.options.device, copy=True))
+            arguments = caller.arguments(own, self.conventions, None if caching else case.seed, example)
             arguments = tree_map_only(Tensor, lambda tensor: tensor.to(self.options.device), arguments)
+            arguments |= caching or {}
             if path.other_weights:
                 flag = caller.roles["weights"]
                 arguments[flag] = caller.defaults[flag] is not True
-            if caller.spelling.causal_is_hint and (scene.mask is not None or scene.bias is not None):
-                arguments[caller.roles["causal"]] = False  # the mask is no longer the triangle
             keywords = {name: value for name, value in arguments.items() if name not in caller.by_position}
+            positional = tuple(arguments[name] for name in caller.by_position)
             with subject_code(arguments):
-                result = self.run(module, tuple(arguments[name] for name in caller.by_position), keywords)
-        return tensors_in(result)
+                return self.run(module, positional, keywords, stateful=caching is not None)
 
     def __call__(
         self, case: MhaCase, scene: Scene, values: Tensor | None = None, path: Path = PLAIN
     ) -> Tensor:
         """The output, (B, L, ·), or (B, 1, ·) if it is pooled."""
+        return self.output_among(self.results(case, scene, values, path), scene, path)
+
+    def output_among(self, results: list[Tensor], scene: Scene, path: Path = PLAIN) -> Tensor:
         layout, (batch, length, _) = self.conventions["layout"], scene.x.shape
-        for result in self.results(case, scene, values, path):
+        for result in results:
             with torch.set_grad_enabled(path.grad):
                 if (
                     output := self.caller.spelling.shape.tokens_in(result, layout, batch, length)

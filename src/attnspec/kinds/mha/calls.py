@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from attnspec.core.subject import Subject
 from attnspec.infer.roles import assign_named_roles, assign_users_roles
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.infer.vocabulary import names
+from attnspec.inside.opening import Opening
 from attnspec.kinds.mha.cases import Scene
 from attnspec.kinds.mha.kept import Kept
 from attnspec.kinds.mha.layouts import Grid, Shape, from_batch_first
@@ -45,6 +46,7 @@ class Table(NamedTuple):
     form: str  # one of TABLES
     width: int
     in_pairs: bool = False
+    or_gain: bool = True  # whether the module takes a number in place of the sines
 
     @property
     def holds_angles(self) -> bool:
@@ -55,11 +57,33 @@ class Table(NamedTuple):
         if self.form == "complex":
             return [self, *Table("angles", self.width).lookalikes()]
         if self.form in ("half", "angles") and self.width % 4 == 0:
-            repeated = Table("full" if self.form == "half" else "full_angles", self.width // 2)
+            repeated = Table(
+                "full" if self.form == "half" else "full_angles", self.width // 2, or_gain=self.or_gain
+            )
             return [self, *repeated.lookalikes()]
-        forms = [self.form, *(["angles_and_gain"] if self.form in ("full", "batched") else [])]
+        forms = [
+            self.form,
+            *(["angles_and_gain"] if self.or_gain and self.form in ("full", "batched") else []),
+        ]
         pairings = (False, True) if self.form in REPEATED else (False,)
-        return [Table(form, self.width, in_pairs) for form in forms for in_pairs in pairings]
+        return [self._replace(form=form, in_pairs=in_pairs) for form in forms for in_pairs in pairings]
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """How a module's parent would feed it through its cache."""
+
+    opening: Opening
+    # What makes a part causal: the module's "own" rule, its flag on the "first" part alone, or "nothing".
+    # Or a mask: the part's "rows" over the keys so far, those as "wide" as the cache, or the "square" so far.
+    rule: Literal["own", "first", "nothing", "rows", "wide", "square"]
+    whole_table: bool = False  # a rotary table covers the earlier tokens too, and the module slices it
+    start: str | None = None  # the parameter that is told how many tokens came before
+    positions: str | None = None  # their axes, if they are passed
+
+    @property
+    def by_mask(self) -> bool:
+        return self.rule in ("rows", "wide", "square")
 
 
 @dataclass
@@ -80,6 +104,8 @@ class Spelling:
     joined: str | None = None  # if its mask covers a second sequence too: "before" or "after" the tokens
     causal_is_hint: bool = False  # the flag only describes a mask that must come with it
     weights_alone: bool = False  # asked for its weights, it returns no output
+    feeding: Feeding | None = None
+    capacity: int | None = None  # of its cache, if that holds fewer tokens than the module takes
 
 
 @dataclass
@@ -132,9 +158,9 @@ class Caller:
         return self.roles["x"] == "hidden_states" and self.roles.get("mask") == "attention_mask"
 
     def arguments(
-        self, scene: Scene, conventions: Mapping[str, str], turn: int, example: Mapping[str, Any]
+        self, scene: Scene, conventions: Mapping[str, str], turn: int | None, example: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """`turn` chooses among the mask shapes that the module takes."""
+        """`turn` chooses among the mask shapes that the module takes. None is the one with the most axes."""
         layout, shape, kept = conventions["layout"], self.spelling.shape, self.spelling.kept
         x = shape.laid_out(scene.x, layout)
         # Beside a grid, a second sequence is (B, S, E).
@@ -165,9 +191,10 @@ class Caller:
         first = list(self.defaults)[:1] or ([NAMELESS] if self.roles["x"] == NAMELESS else [])
         return self.spelling.by_position or first
 
-    def masks(self, scene: Scene, conventions: Mapping[str, str], turn: int) -> dict[str, Tensor]:
+    def masks(self, scene: Scene, conventions: Mapping[str, str], turn: int | None) -> dict[str, Tensor]:
         def shaped(tensor: Tensor, feature: str) -> Tensor:
-            axes = self.spelling.shapes[feature][turn % len(self.spelling.shapes[feature])]
+            taken = self.spelling.shapes[feature]
+            axes = max(taken, key=len) if turn is None else taken[turn % len(taken)]
             full = tensor.expand(len(scene.x), *tensor.shape[1:])
             return {"LS": full[0, 0], "BLS": full[:, 0], "BS": full[:, 0, 0]}.get(axes, full).clone()
 
@@ -202,14 +229,17 @@ class Caller:
         steps = torch.arange(length) if scene.positions is None else scene.positions
         found: dict[str, Any] = {"start": 0} if self.requires("start") else {}
         if spelling.positions and (scene.positions is not None or self.requires("positions")):
-            found["positions"] = steps.repeat(batch, 1) if spelling.positions == "BL" else steps.clone()
-        if (table := spelling.table) is None:
-            return found
+            found["positions"] = with_axes(steps, spelling.positions, batch)
+        return found | self.tables(scene, steps)
+
+    def tables(self, scene: Scene, steps: Tensor) -> dict[str, Any]:
+        if (table := self.spelling.table) is None:
+            return {}
         angles = Rotary("halves", TABLE_BASE).angles(steps, table.width)
         if table.form in REPEATED:
             angles = angles.repeat_interleave(2, 1) if table.in_pairs else angles.repeat(1, 2)
         if table.form == "batched":
-            angles = angles.repeat(batch, 1, 1)
+            angles = angles.repeat(len(scene.x), 1, 1)
         cos, sin = angles.cos().to(scene.x.dtype), angles.sin().to(scene.x.dtype)
         whole = {
             "complex": (1j * angles).exp().to(torch.complex64),
@@ -218,7 +248,11 @@ class Caller:
             "angles_and_gain": (angles.float()[None], 1.0),
             "stacked": torch.stack([cos, sin], -1),
         }
-        return found | {"cos": cos, "sin": sin, "table": whole.get(table.form, (cos, sin))}
+        return {"cos": cos, "sin": sin, "table": whole.get(table.form, (cos, sin))}
+
+
+def with_axes(steps: Tensor, axes: str, batch: int) -> Tensor:
+    return steps.repeat(batch, 1) if axes == "BL" else steps.clone()
 
 
 def joined(scene: Scene, count: int, side: str) -> Scene:

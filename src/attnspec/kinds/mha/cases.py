@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnspec.core.cases import Axes, Case, Features, Space, space
 from attnspec.core.options import DTYPES
+from attnspec.kinds.decoder.cases import DecoderCase
 
 LENGTHS = (1, 2, 3, 5, 8, 17, 33, 70, 130, 260)
 LONGEST_TRIED = 1024  # a module gets more tokens than this only if it takes no fewer
@@ -20,6 +21,7 @@ SWITCHES = (
     "weights",
     "sites",
 )  # each is a feature of that name
+WAYS_TO_FEED = ("prefill", "chunks", "cached_batches", "cached_padding")  # features, each of a cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +64,7 @@ class MhaCase(Case):
     padding: str | None = None  # at the "right", or "scattered"
     matrices: str = "selecting"  # or "dense"
     positions: bool = False  # that skip some, in place of 0, 1, 2, ...
+    split: str = ""  # how the tokens are fed through the cache, as for a decoder
     # What the law will ask for, so that it runs only on modules that have it.
     formula: bool = False
     backward: bool = False
@@ -79,7 +82,22 @@ class MhaCase(Case):
             self.padding and "padding": "padding",
             **{name: name for name in SWITCHES if getattr(self, name)},
         }
-        return super().features() | {str(feature): (name,) for feature, name in asked.items() if feature}
+        own = {str(feature): (name,) for feature, name in asked.items() if feature}
+        return super().features() | own | self.features_of_the_cache()
+
+    def as_a_decoders(self) -> DecoderCase:
+        padding = self.padding or ""
+        return DecoderCase(
+            seed=self.seed, batch=self.batch, length=self.length, split=self.split, padding=padding
+        )
+
+    def features_of_the_cache(self) -> Features:
+        features = self.as_a_decoders().features() if self.split else {}
+        return {name: causes for name, causes in features.items() if name in ("cache", *WAYS_TO_FEED)}
+
+    def splits(self) -> list[list[int]]:
+        """Ways to feed the tokens, each as the edges of its parts."""
+        return self.as_a_decoders().splits()
 
     def work(self) -> int:
         """A module that takes only a great many tokens must still get its cases."""

@@ -10,6 +10,7 @@ from attnspec.core.reasons import Reason, Source, absent
 from attnspec.infer.attempt import takes_no_call
 from attnspec.kinds.mha import example
 from attnspec.kinds.mha.calling import CalledModule
+from attnspec.kinds.mha.calls import Table
 from attnspec.kinds.mha.cases import MhaCase
 from attnspec.kinds.mha.form import OTHER_LENGTH, find_layout, refusal, sizes_of_matrices, tables_to_try
 from attnspec.kinds.mha.handover import note_what_is_kept
@@ -25,6 +26,15 @@ GUESSES: tuple[tuple[str, Grid], ...] = (
 
 
 def first_call(subject: CalledModule, anchor: MhaCase) -> MhaCase:
+    anchor, spelling = learnt_or_guessed(subject, anchor), subject.caller.spelling
+    if table := spelling.table:  # of its lookalikes, this one alone has another shape
+        width = table.width // 2 if table.form == "half" else table.width
+        spelling.table = Table("angles_and_gain", width)
+        spelling.table = table._replace(or_gain=not refusal(subject, anchor))
+    return anchor
+
+
+def learnt_or_guessed(subject: CalledModule, anchor: MhaCase) -> MhaCase:
     if (given := subject.options.example) is None:
         return guessed(subject, anchor)
     caller, conventions = subject.caller, subject.conventions

@@ -10,6 +10,7 @@ from attnspec.infer.attempt import attempt, nearest
 from attnspec.infer.signatures import REQUIRED
 from attnspec.infer.vocabulary import has_word, names
 from attnspec.kinds.mha.calling import CalledModule
+from attnspec.kinds.mha.calls import ROLES
 from attnspec.kinds.mha.cases import MhaCase, Scene
 from attnspec.kinds.mha.form import OTHER_LENGTH, SLOW, reach, refusal
 
@@ -128,6 +129,22 @@ def find_unnamed_flag(subject: CalledModule, case: MhaCase) -> None:
                 del roles["causal"]
 
 
+def pass_on_the_mask_role(subject: CalledModule, case: MhaCase) -> None:
+    """A mask that takes only padding leaves its role to the next parameter that is named as one."""
+    roles = subject.roles
+    heir = next((name for name in unknown_parameters(subject) if name.lower() in ROLES["mask"]), None)
+    if not heir or "mask" not in roles or "padding" in roles or roles.is_the_users(roles["mask"]):
+        return
+    if any(readings(subject, case, feature)[0] for feature in ("mask", "sample_mask")):
+        return
+    roles["padding"] = roles.pop("mask")
+    if readings(subject, case, "padding")[0]:
+        roles.assign("padding", roles["padding"], by_fit("it takes only padding"))
+        roles.assign("mask", heir, by_declaration("its name"))
+    else:
+        roles["mask"] = roles.pop("padding")
+
+
 def find_unnamed_masks(subject: CalledModule, case: MhaCase) -> None:
     roles = subject.roles
     for name in unknown_parameters(subject):
@@ -184,6 +201,7 @@ def find_joining(subject: CalledModule, case: MhaCase) -> None:
 
 def find_masks(subject: CalledModule, case: MhaCase) -> None:
     caller, limits, shapes = subject.caller, subject.limits, subject.caller.spelling.shapes
+    pass_on_the_mask_role(subject, case)
     find_unnamed_masks(subject, case)
     find_joining(subject, case)
     for feature in ASKED:

@@ -7,6 +7,7 @@ from attnspec.core.contract import SPARE_RESULTS, Offer
 from attnspec.core.errors import Misshapen
 from attnspec.core.reasons import Reason, Source, absent, by_fit, gap
 from attnspec.infer.attempt import attempt, nearest
+from attnspec.kinds.mha.caching import find_cache
 from attnspec.kinds.mha.calling import Path
 from attnspec.kinds.mha.cases import MhaCase
 from attnspec.kinds.mha.form import OTHER_LENGTH, SLOW, refusal
@@ -14,7 +15,6 @@ from attnspec.kinds.mha.masks import ASKED
 from attnspec.kinds.mha.subject import MultiHead
 
 POSITION_ROLES = ("table", "cos", "sin", "positions")
-CACHE_ROLES = ("cache", "use_cache", "start")
 
 
 def positions_refusal(subject: MultiHead, case: MhaCase) -> Reason | None:
@@ -99,15 +99,13 @@ def try_the_rest(subject: MultiHead, case: MhaCase) -> None:
             limits.refuse(feature, because=reason)
     if subject.conventions["context"] == "keys":
         limits.refuse("context", "positions", because=absent("two sequences share no positions"))
-    has_cache = subject.roles.keys() & set(CACHE_ROLES)
-    uncached = "a module's cache is not exercised, but that of a whole model is"
-    limits.refuse("cache", because=gap(uncached) if has_cache else absent("it has no cache parameter"))
     if "lengths" not in subject.roles:
         limits.refuse("lengths", because=absent("it has no parameter for lengths"))
     elif subject.caller.padding_role != "lengths":
         limits.refuse("lengths", because=gap("its padding goes through its padding mask alone"))
     elif limit := limits.against(["lengths"]):
         limits.refuse("padding", because=limit.because)
+    find_cache(subject, case)
 
 
 def note_spare_results(subject: MultiHead, case: MhaCase) -> None:
@@ -137,7 +135,6 @@ def list_offers(subject: MultiHead) -> None:
         "weights": ("weights", "mha.weights"),
         **({"causal": ("causal", "mha.causality")} if has_flag else {}),
         **dict.fromkeys(POSITION_ROLES, ("positions", output)),
-        **dict.fromkeys(CACHE_ROLES, ("cache", output)),
     }
     for role, (feature, clause) in judged_by.items():
         if role in roles:

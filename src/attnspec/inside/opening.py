@@ -1,5 +1,6 @@
 """The ways in which a KV cache may start."""
 
+import copy
 import inspect
 import re
 import sys
@@ -7,10 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from attnspec.core.trial import monitor, subject_code
 from attnspec.infer.signatures import REQUIRED, parameters_of
 from attnspec.infer.vocabulary import names, words_of
+from attnspec.inside.weights import weights_of
 
 STARTS_A_CACHE = re.compile(
     r"(new|init|initial|initiali[sz]e|make|create|empty|build|alloc|allocate|prepare|enable|set|setup"
@@ -28,21 +32,68 @@ MEANINGS = {
 }
 
 
+class GrowingCache:
+    """Stands in for a cache whose class is out of reach. Keys and values are (B, heads, S, D)."""
+
+    def __init__(self) -> None:
+        self.held: dict[int | None, tuple[Tensor, Tensor]] = {}
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int | None, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        if past := self.held.get(layer_idx):
+            keys, values = torch.cat([past[0], keys], -2), torch.cat([past[1], values], -2)
+        self.held[layer_idx] = keys, values
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int | None = 0) -> int:
+        return self.held[layer_idx][0].shape[-2] if layer_idx in self.held else 0
+
+    def get_usable_length(self, _: int, layer_idx: int | None = 0) -> int:
+        return self.get_seq_length(layer_idx)
+
+
 @dataclass(frozen=True)
 class Opening:
     """How a cache starts: with a method of the model, as a class from its file, or as an empty container."""
 
-    way: Literal["method", "class", "literal"] = "literal"
+    way: Literal["method", "class", "stand_in", "literal"] = "literal"
     name: str = ""  # of the method or the class
     arguments: tuple[tuple[str, str], ...] = ()  # each parameter, with its key in `MEANINGS`
     per_layer: bool = False  # the cache is a list, with one instance of the class for each layer
     empty: Any = None
 
     def function(self, module: nn.Module) -> Callable[..., Any]:
+        if self.way == "stand_in":
+            return GrowingCache
         function: Callable[..., Any] = getattr(module if self.way == "method" else file_of(module), self.name)
         return function
 
+    def open(self, module: nn.Module, batch: int, length: int, device: str) -> Any:
+        """Ready the module, and return the empty cache to pass to it."""
+        if self.way == "literal":
+            return copy.deepcopy(self.empty)
+        weight = next(iter(weights_of(module).values()), torch.empty(0, device=device))
+        values = {
+            "batch": batch,
+            "layers": depth_of(module),
+            "dtype": weight.dtype,
+            "device": weight.device,
+            "length": length,
+            "config": next(
+                (getattr(module, name) for name in names("config") if hasattr(module, name)), None
+            ),
+            "model": module,
+        }
+        function, arguments = self.function(module), {name: values[key] for name, key in self.arguments}
+        with subject_code():
+            if self.per_layer:
+                return [monitor.get().make(function, arguments) for _ in range(depth_of(module))]
+            return monitor.get().make(function, arguments)
+
     def __str__(self) -> str:
+        if self.way == "stand_in":
+            return "is a stand-in of the audit's, whose update() concatenates"
         if self.way == "literal":
             return f"starts as {self.empty}"
         if self.per_layer:
@@ -70,11 +121,13 @@ def depth_of(module: nn.Module) -> int:
 
 
 def arguments_for(function: Callable[..., Any]) -> tuple[tuple[str, str], ...]:
-    """A default is left alone, unless it is that of the batch size."""
+    """A default is left alone, unless it is that of the batch size or of the dtype."""
     meanings: dict[str, str] = {}
     for name, default in parameters_of(function).items():
         for meaning, pattern in MEANINGS.items():
-            if re.search(pattern, name.lower()) and (default is REQUIRED or "batch" in name):
+            if re.search(pattern, name.lower()) and (
+                default is REQUIRED or "batch" in name or name == "dtype"
+            ):
                 meanings.setdefault(name, meaning)
     return tuple(meanings.items())
 

@@ -1,0 +1,71 @@
+"""What the gallery does not show of a module's cache: its limits, and what stays inconclusive."""
+
+import pytest
+import torch
+
+from attnspec import audit
+from attnspec.core.reasons import Source
+from gallery.mha import caches
+from gallery.mha.caches import Cached, changed
+from gallery.mha.probing import with_forward
+from support import bound, check_clause
+
+
+def refuses_chunks(module, queries, keys):
+    assert queries in (1, keys), "one token at a time"
+    return Cached.rule(module, queries, keys)
+
+
+def causal_without_a_past(module, queries, keys):
+    return Cached.rule(module, queries, keys) | (queries < keys)
+
+
+def sees_everything(module, queries, keys):
+    return torch.tensor(True)
+
+
+@pytest.mark.parametrize(
+    ("rule", "source"),
+    [
+        (causal_without_a_past, Source.FIT),
+        pytest.param(refuses_chunks, Source.REFUSAL, marks=pytest.mark.slow),
+    ],
+)
+def test_single_steps_alone_are_a_limit(rule, source):
+    subject = bound(changed(Cached, rule=rule))
+    assert subject.limit_on("chunks").because.source is source
+    assert subject.limits.allow("cache", "prefill", "cached_batches")
+    assert any("one token at a time" in caveat for caveat in subject.caveats) == (source is Source.FIT)
+
+
+def test_a_mask_that_takes_only_padding_leaves_its_role_to_the_next():
+    def forward(m, x, mask=None, attn_mask=None):
+        keep = torch.ones(len(x), 1, x.size(1), x.size(1), dtype=torch.bool)
+        keep = keep if mask is None else keep & mask.view(len(x), 1, 1, x.size(1))
+        return m.attend(x, keep=keep if attn_mask is None else keep & attn_mask)
+
+    roles = bound(with_forward(forward)).roles
+    assert (roles["padding"], roles["mask"]) == ("mask", "attn_mask")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("steps", "status"), [({}, "pass"), ({"kept": lambda _, __, new: new}, "fail")])
+def test_without_a_causal_rule_the_last_token_of_each_part_is_judged(steps, status):
+    assert check_clause(changed(Cached, rule=sees_everything, **steps), "mha.cache").status == status
+
+
+@pytest.mark.slow
+def test_a_cache_that_cannot_be_started_is_inconclusive():
+    def forward(m, x, cache=None):
+        return m.attend(x if cache is None else cache.secret(x))
+
+    report = audit(with_forward(forward), effort="quick")
+    assert report.verdict == "inconclusive"
+    assert "--set without=cache" in report["contract.offers"].detail
+
+
+@pytest.mark.slow
+def test_the_state_of_a_cache_reaches_no_other_law():
+    subject = bound(caches.holds_buffers)
+    assert subject.limits.allow("cache")
+    assert all(module.held is None for module in (*subject.copies.values(), caches.holds_buffers))
