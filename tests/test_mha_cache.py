@@ -35,7 +35,7 @@ def test_single_steps_alone_are_a_limit(rule, source):
     subject = bound(changed(Cached, rule=rule))
     assert subject.limit_on("chunks").because.source is source
     assert subject.limits.allow("cache", "prefill", "cached_batches")
-    assert any("one token at a time" in caveat for caveat in subject.caveats) == (source is Source.FIT)
+    assert ["one token at a time" in caveat for caveat in subject.caveats] == [True] * (source is Source.FIT)
 
 
 def test_a_mask_that_takes_only_padding_leaves_its_role_to_the_next():
@@ -66,6 +66,6 @@ def test_a_cache_that_cannot_be_started_is_inconclusive():
 
 @pytest.mark.slow
 def test_the_state_of_a_cache_reaches_no_other_law():
-    subject = bound(caches.holds_buffers)
+    subject = bound(block := caches.CachedBlock())
     assert subject.limits.allow("cache")
-    assert all(module.held is None for module in (*subject.copies.values(), caches.holds_buffers))
+    assert all(module.attention.held is None for module in (*subject.copies.values(), block))

@@ -61,7 +61,8 @@ NAMES = {
     "start": "start_pos start offset past_length past_len pos_offset position_offset cache_pos cache_len",
     "cos": "cos freqs_cos rope_cos",
     "sin": "sin freqs_sin rope_sin",
-    "rotary_table": "freqs_cis position_embeddings freqs rope rotary_emb rotary_pos_emb cos_sin rope_cache",
+    "rotary_table": "freqs_cis freqs_complex position_embeddings freqs rope rotary_emb rotary_pos_emb "
+    "cos_sin rope_cache",
     "rotary_base": "rope_theta rope_base rotary_base rotary_emb_base theta base",
     "rotary_width": "rotary_dim rotary_ndims rope_dim rot_dim",
     "cache": "cache past_key_values past_key_value kv_cache caches kv_caches past past_kv past_kvs kv kvs "

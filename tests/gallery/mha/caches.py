@@ -100,7 +100,6 @@ returns_a_pair = right("returns_a_pair", Cached())
 fills_a_dict = right("fills_a_dict", FillsADict())
 updates_an_object = right("updates_an_object", Updates())
 holds_buffers = right("holds_buffers", HoldsBuffers())
-cached_block = right("cached_block", CachedBlock())
 
 cached_turns_restart = slip(
     "cached_turns_restart",

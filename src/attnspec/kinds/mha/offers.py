@@ -3,10 +3,14 @@
 from functools import partial
 from itertools import combinations
 
+from torch import Tensor
+
+from attnspec.core.autodiff import tensors_in
 from attnspec.core.contract import SPARE_RESULTS, Offer
 from attnspec.core.errors import Misshapen
 from attnspec.core.reasons import Reason, Source, absent, by_fit, gap
 from attnspec.infer.attempt import attempt, nearest
+from attnspec.kinds.mha.cache import carried
 from attnspec.kinds.mha.caching import find_cache
 from attnspec.kinds.mha.calling import Path
 from attnspec.kinds.mha.cases import MhaCase
@@ -109,8 +113,16 @@ def try_the_rest(subject: MultiHead, case: MhaCase) -> None:
 
 
 def note_spare_results(subject: MultiHead, case: MhaCase) -> None:
-    returned = attempt(lambda: len(subject.results(case, subject.scene(case), None, SLOW)), case)
-    if "weights" not in subject.roles and returned.otherwise(0) > 1:
+    def count() -> int:
+        module = subject.holding(case.dtype, subject.values, training=False)
+        returned = subject.returned(module, case, subject.folded(subject.scene(case)), SLOW)
+        cache = (
+            carried(None, returned) if "cache" in subject.roles and subject.limits.allow("cache") else None
+        )
+        judged = [] if isinstance(cache, Tensor) else tensors_in(cache)  # a bare tensor may be the weights
+        return len(tensors_in(returned)) - len(judged)
+
+    if "weights" not in subject.roles and attempt(count, case).otherwise(0) > 1:
         subject.caveats.append(SPARE_RESULTS)
 
 
