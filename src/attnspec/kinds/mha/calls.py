@@ -256,7 +256,7 @@ def with_axes(steps: Tensor, axes: str, batch: int) -> Tensor:
 
 
 def joined(scene: Scene, count: int, side: str) -> Scene:
-    """With masks over `count` more tokens. All see those, and they see only each other, so no leak is ours."""
+    """With masks over `count` more tokens. All see those, which see only each other, so no leak is ours."""
     edges = (count, 0) if side == "before" else (0, count)
     others = F.pad(torch.zeros(scene.x.shape[1], dtype=torch.bool), edges, value=True)
     return scene.but(
