@@ -69,3 +69,21 @@ def test_the_state_of_a_cache_reaches_no_other_law():
     subject = bound(block := caches.CachedBlock())
     assert subject.limits.allow("cache")
     assert all(module.attention.held is None for module in (*subject.copies.values(), block))
+
+
+@pytest.mark.slow
+def test_a_cache_of_a_second_sequence_is_not_held_against_it():
+    def forward(m, x, context, cache=None):
+        return m.attend(x, context if cache is None else cache.setdefault("context", context))
+
+    assert bound(with_forward(forward)).limit_on("cache").because.source is Source.GAP
+
+
+@pytest.mark.slow
+def test_padding_may_be_that_of_the_queries_beside_a_mask_for_the_context():
+    def forward(m, x, context=None, padding_mask=None, context_mask=None):
+        assert context is None or context.shape == x.shape
+        hidden = padding_mask if context is None else context_mask
+        return m.attend(x, context, keep=None if hidden is None else ~hidden.view(len(x), 1, 1, -1))
+
+    assert audit(with_forward(forward), effort="quick").verdict == "conforms"

@@ -105,10 +105,17 @@ def best_feeding(subject: MultiHead, case: MhaCase) -> Feeding | Reason:
     if not ranked:
         tried = f"; as tried, it {reason}" if (reason := nearest(refusals)) else ""
         return gap(f"no call was found that reads its cache{tried}")
-    kept = [value for value in subject.kept_values if isinstance(value, Tensor)]
-    if kept and not is_right(Feeder(subject, best(ranked), case), STEPS):
+    doubt = doubt_about_our_call(subject, case)
+    return doubt if doubt and not is_right(Feeder(subject, best(ranked), case), STEPS) else best(ranked)
+
+
+def doubt_about_our_call(subject: MultiHead, case: MhaCase) -> Reason | None:
+    """Why wrong steps would prove nothing."""
+    if any(isinstance(value, Tensor) for value in subject.kept_values):
         return gap("its example holds tensors that the audit cannot cut into parts")
-    return best(ranked)
+    if subject.caller.needs_sources and not case.context:  # each part was passed as its own second sequence
+        return gap("its cache may be that of a second sequence, which is not exercised")
+    return None
 
 
 def best(ranked: list[tuple[tuple[bool, ...], Feeding]]) -> Feeding:

@@ -225,8 +225,15 @@ def find_masks(subject: CalledModule, case: MhaCase) -> None:
     has_another = any("mask" in name for name in unknown_parameters(subject))
     for feature, asked in ASKED.items() if has_another else ():
         crossing = subject.adapt(case.but(context=OTHER_LENGTH, dtype=subject.dtypes[0], **asked))
-        if subject.takes(crossing) and refusal(subject, crossing):
+        if subject.takes(crossing) and (refusal(subject, crossing) or pads_only_queries(subject, crossing)):
             limits.refuse("context", feature, because=absent("another parameter masks the second sequence"))
+
+
+def pads_only_queries(subject: CalledModule, case: MhaCase) -> bool:
+    """Two sequences of one length take the same padding, so only its effect tells whose it is."""
+    if not case.padding or not subject.crosses(subject.scene(case)):
+        return False
+    return leak(subject, case, hiding=True) > NEARER * leak(subject, case.but(padding=None), hiding=False)
 
 
 def bias_refusal(subject: CalledModule, case: MhaCase) -> Reason | None:
