@@ -1,12 +1,12 @@
 """The laws of each attention site in a module or a model. `attnspec.inside.sites` does the measuring."""
 
-import torch
 
 from attnspec import Bounded, assert_within, assume, law
 from attnspec.core.errors import Undecided
 from attnspec.core.trial import remark
 from attnspec.decoder import decoder_cases
-from attnspec.inside.sites.inspection import OTHER, PREMISES, folded
+from attnspec.inside.sites.inspection import RULES, folded
+from attnspec.inside.sites.site import OTHER
 from attnspec.kinds.mha.inside import other_mixer
 from attnspec.mha import mha_cases
 
@@ -92,15 +92,11 @@ def test_a_bias_that_it_is_given_is_added_to_the_scaled_scores(module, case):
     assume(module.rests_on_sites and len(with_it.sites) == len(without.sites) > 0)
     first, plain = with_it.sites[0].weighing, without.sites[0].weighing  # later ones get other tokens
     assume(first.at_rest.shape[1:] == bias.shape and not first.mixes_heads)
-    added = (first.at_rest / plain.at_rest).log() - bias
-    error = added - added.gather(-1, first.anchor)
-    assert_within(
-        error + bias,
-        Bounded(bias.expand_as(error), torch.tensor(2 * first.rounding(8))).only(
-            first.visible & plain.visible
-        ),
-        "bias",
-    )
+    added = (first.at_rest / plain.at_rest).log()
+    added = added - (added - bias).gather(-1, first.anchor)  # a softmax hides what a whole row shares
+    # The calls are recorded in float32, so this bias is theirs rounded to the case's dtype.
+    allowed = 2 * first.rounding(8) + 2 * module.precision(case.torch_dtype).u * bias.abs().max()
+    assert_within(added, Bounded(bias.expand_as(added), allowed).only(first.visible & plain.visible), "bias")
 
 
 @site_law("site.waste", *EVERY_CALL)
@@ -117,7 +113,7 @@ def test_every_layer_was_found_and_judged(subject, case):
         raise Undecided(f"no attention was found in {folded(call.path or 'it' for call in unseen)}. {OTHER}")
     if not inspection.sites:
         raise Undecided(f"no attention was found in it. {OTHER}")
-    for rule in PREMISES:
+    for rule in RULES:
         inspection.require_decided(rule)
     return None
 

@@ -9,7 +9,7 @@ import pytest
 
 from attnspec.cli import app
 from attnspec.core.options import Options
-from attnspec.loading.discovery import discover
+from attnspec.loading.discovery import laws_for
 from attnspec.report.model import merged
 from attnspec.run.bind import bind
 from attnspec.run.check import check
@@ -25,7 +25,7 @@ def check_clause(thing, clause, **options):
     """The result of one clause, without the cost of a whole audit."""
     subject = bound(thing, **options)
     with like_a_worker():
-        return merged([check(law, subject) for law in discover() if law.clause == clause])
+        return merged([check(law, subject) for law in laws_for(subject.kind) if law.clause == clause])
 
 
 def run_cli(*arguments, cwd=None):

@@ -190,5 +190,6 @@ def test_comparing_nothing_is_no_pass():
     assert same.sharp is False and blind.sharp is False
 
 
-def test_the_verdict_says_that_attention_was_not_held_to_the_formula():
-    assert any("not to the formula" in caveat for caveat in bound(correct.Plain).caveats)
+def test_a_model_is_judged_by_its_sites_or_else_says_that_it_has_none():
+    assert not bound(correct.Plain).caveats
+    assert "laws alone" in bound(correct.Plain, settings={"architecture": "other"}).caveats[0]

@@ -35,7 +35,6 @@ def test_a_right_module_passes_the_oracle_in_its_own_dtype(dtype):
         (correct.partial_rotary, "4 heads on 2 KV heads, rotary on 4 channels, neighbours, base 500"),
         (correct.alibi, "4 heads, ALiBi"),
         (correct.normed, "4 heads, QK RMSNorm"),
-        (correct.block, "the oracle judges its part attention alone"),
     ],
 )
 def test_weights_are_placed_with_no_options_and_the_original_is_untouched(module, found):
@@ -95,12 +94,12 @@ def test_the_encoder_layers_fast_path_misreads_a_float_mask():
     assert (failure.clause, failure.counterexample["case"]["mask"]) == ("mha.paths", "bias")
 
 
-class Bent(Bare):
-    def split(self, x):
-        return super().split(x).tanh()
+class Kernelised(Bare):
+    def weigh(self, x, source=None):
+        return self.split(self.q(x)).relu() @ self.split(self.k(x)).relu().mT
 
 
-class Inline(Bent):
+class Inline(Kernelised):
     """A right attention as a part, and an unknown one in its own code."""
 
     def forward(self, x):
@@ -114,13 +113,13 @@ def cached(m, x, past_key_values=None):
 @pytest.mark.parametrize(
     ("module", "step"),
     [
-        (Bent(), "architecture=other"),
+        (Kernelised(), "architecture=other"),
         (with_forward(cached), "without=cache"),
         (probing.Scaled(scale=0.3), "scale=0.3"),
         *(
             pytest.param(module, step, marks=pytest.mark.slow)
             for module, step in [
-                (probing.Twice(Bent()), "architecture=other"),
+                (probing.Twice(Kernelised()), "architecture=other"),
                 (Inline(inner=Bare()), "architecture=other"),
                 (with_forward(lambda m, x, mask=None: m.attend(x, keep=mask and mask.keep)), "without=mask"),
                 (with_forward(lambda m, x, need_weights=False: m.attend(x)), "without=weights"),
@@ -137,13 +136,21 @@ def test_what_was_not_judged_is_inconclusive_until_the_step_that_it_names(module
 
 
 def test_a_declared_architecture_is_judged_by_the_laws_and_says_so():
-    report = audit(type("LinearAttention", (Bent,), {})(), effort="quick")
+    report = audit(type("LinearAttention", (Kernelised,), {})(), effort="quick")
     assert report.verdict == "conforms" and "laws alone" in report.caveats[0]
     assert bound(type("FusedLinearAttention", (Bare,), {})()).formula
 
 
-def test_a_block_says_which_parts_were_held_to_the_formula():
-    assert bound(probing.two_attentions).caveats == ["the formula was applied to first, second alone"]
+def test_a_block_shows_what_was_found_in_each_distinct_layer():
+    [layer] = bound(probing.two_attentions).found_layers
+    assert layer.name == "first, second"
+    assert dict(layer.facts) == {
+        "heads": "2",
+        "width": "8",
+        "scale": "0.3536 = 1/√width",
+        "sees": "all 17 tokens tried",
+        "positions": "none inside it",
+    }
 
 
 @pytest.mark.slow

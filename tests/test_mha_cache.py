@@ -24,18 +24,11 @@ def sees_everything(module, queries, keys):
     return torch.tensor(True)
 
 
-@pytest.mark.parametrize(
-    ("rule", "source"),
-    [
-        (causal_without_a_past, Source.FIT),
-        pytest.param(refuses_chunks, Source.REFUSAL, marks=pytest.mark.slow),
-    ],
-)
-def test_single_steps_alone_are_a_limit(rule, source):
-    subject = bound(changed(Cached, rule=rule))
-    assert subject.limit_on("chunks").because.source is source
+def test_single_steps_alone_are_a_limit_only_if_it_refuses_chunks():
+    subject = bound(changed(Cached, rule=refuses_chunks))
+    assert subject.limit_on("chunks").because.source is Source.REFUSAL
     assert subject.limits.allow("cache", "prefill", "cached_batches")
-    assert ["one token at a time" in caveat for caveat in subject.caveats] == [True] * (source is Source.FIT)
+    assert check_clause(changed(Cached, rule=causal_without_a_past), "mha.cache").status == "fail"
 
 
 def test_a_mask_that_takes_only_padding_leaves_its_role_to_the_next():

@@ -20,7 +20,11 @@ def test_no_heading_that_looks_like_a_clause_is_lost_or_repeated():
 
 def test_every_clause_says_something_and_every_kind_has_a_core():
     assert all(clause.text for clause in clauses().values())
-    assert {clause.id.split(".")[0] for clause in clauses().values() if clause.core} == {*kinds(), "contract"}
+    assert {clause.id.split(".")[0] for clause in clauses().values() if clause.core} == {
+        *kinds(),
+        "contract",
+        "site",
+    }
 
 
 def test_law_names_are_unique_because_workers_are_sent_them():

@@ -32,6 +32,11 @@ class Case:
         """
         return {self.dtype: ("dtype",)}
 
+    @property
+    def looks_inside(self) -> bool:
+        """Whether its law reads the subject's operations, and not its results."""
+        return "sites" in self.features()
+
     def work(self) -> int:
         """A rough count of the elements computed, to order cases and to cap their cost."""
         return 1

@@ -76,7 +76,7 @@ class Diagnoser(Generic[S, C]):
 
     def is_obvious(self, case: C, name: str, most: int) -> bool:
         """Whether nearly every fault needs this size to exceed `most`."""
-        return False
+        return case.looks_inside and name == "length" and most == 1  # one token has nothing to weigh
 
     def describe(self, name: str, failing: list[Any], every: bool) -> str | None:
         """An option in words: the values of it that fail, or with `every`, any use of it."""

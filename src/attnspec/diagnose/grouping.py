@@ -32,6 +32,12 @@ class Failure:
     def example(self) -> dict[str, Any]:
         return self.check.counterexample or {}
 
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """Those that prove their cause lead, but a wrong output shows more than a measurement inside does."""
+        is_inside = self.general and self.case.looks_inside
+        return self.check.status, is_inside, not self.check.diagnosis, not self.general, *size_of(self.check)
+
 
 def diagnose(checks: list[Check], laws: list[Law], subject: Subject) -> list[Check]:
     """The checks in the same order. The first of each group gets the cause, and the rest point to it."""
@@ -83,8 +89,9 @@ class Group:
         with trial(shown := type(leader.case).from_recipe(leader.example["case"])):
             example = leader.example | diagnoser_for(subject).illustrate(shown) | {"boundary": texts}
         diagnosis = " ".join(filter(None, (self.cause, where))) or None
+        measured = [line for other in others if other.case.looks_inside for line in other.check.location]
         suspects = locate(subject, leader.law, leader.case, self.boundary, general=leader.general)
-        location = list(dict.fromkeys([*leader.check.location, *suspects]))
+        location = list(dict.fromkeys([*leader.check.location, *measured, *suspects]))
         return [
             replace(leader.check, diagnosis=diagnosis, counterexample=example, location=location),
             *(replace(f.check, diagnosis=diagnosis, same_cause_as=leader.check.clause) for f in others),
@@ -102,7 +109,7 @@ def causes(checks: list[Check], laws: list[Law], subject: Subject) -> Iterator[t
         and example["work"] <= MOST_WORK
         if not (check.same_cause_as or "boundary" in example or "raised" in example)  # those have their cause
     ]
-    pending.sort(key=lambda f: (f.check.status, not f.check.diagnosis, not f.general, *size_of(f.check)))
+    pending.sort(key=lambda failure: failure.rank)
     groups: list[Group] = []
     while pending:
         group = first_group(pending, laws, subject, [earlier.boundary for earlier in groups])
@@ -179,6 +186,8 @@ def verdict_of(body: Body, subject: Subject, case: Case) -> bool | None:
 def cause_of(failure: Failure, boundary: Boundary, subject: Subject) -> str | None:
     """A subject that refuses or fails the calls of an explanation goes without it."""
     case, cause = failure.case, failure.law.cause
+    if case.looks_inside and failure.check.diagnosis:
+        return failure.check.diagnosis
     if failure.general:
         found = attempt(partial(diagnoser_for(subject).explain, case, boundary), case).value
     else:

@@ -18,7 +18,10 @@ def is_an_attention_layer(module: nn.Module) -> bool:
 
 def other_architecture(module: nn.Module) -> Reason | None:
     """If it says that it mixes tokens by something other than softmax attention."""
-    if has_word(name := name_of(module), "other_mixer_word"):
+    name = name_of(module)
+    if has_word(name, "other_mixer_word") or (
+        is_named_attention(module) and has_word(name, "other_attention_word")
+    ):
         return by_declaration(f"its name {name}")
     own = (name for name, _ in module.named_parameters(recurse=False) if name in names("state_space_weight"))
     if weight := next(own, None):

@@ -16,6 +16,7 @@ from attnspec.infer.vocabulary import has_word, names
 # Each source is in transformers 5.27, under models/.
 PUBLISHED = {
     r"T5(?![a-z]|Gemma)": ("T5", 0),  # T5Attention.__init__ in t5/modeling_t5.py
+    r"SwitchTransformers|Pix2Struct|Pop2Piano|Udop": ("T5", 0),  # each is built on T5's attention
     r"GPTNeo(?!X)": ("GPT-Neo", 0),  # GPTNeoSelfAttention._attn in gpt_neo/modeling_gpt_neo.py
     r"Inkling": ("Inkling", -1),  # the attention's __init__ in inkling/modeling_inkling.py
 }
@@ -46,8 +47,11 @@ def slips(heads: int, width: int) -> list[tuple[float, str]]:
 class Scales:
     """What a module says about the scale of heads of one width."""
 
-    def __init__(self, module: nn.Module, width: int, *, is_normed: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, width: int, *, is_normed: bool = False, has_terms: bool = False
+    ) -> None:
         self.is_normed = is_normed  # q and k
+        self.has_terms = has_terms  # more are computed from the tokens, and added to the scores
         self.module, self.width, self.usual = module, width, width**-0.5
         self.known = names("scale", "held_scale", "held_divisor")
         self.attributes = [one for one in declarations(module, self.known, configs=False) if one.value > 0]
@@ -94,6 +98,8 @@ class Scales:
         for one in self.attributes if self.is_normed else ():
             if one.value == 1:  # their gains then hold the scale
                 found.append(Scale(1.0, f"{one.reason.text}, on normalised q and k"))
+        for terms in (2, 3) if self.has_terms else ():  # DeBERTa: arXiv:2006.03654, section 3.1
+            found.append(Scale((terms * self.width) ** -0.5, f"its {terms} terms for each score"))
         for one in declarations(self.module, names("whole_head_width"), (int,)):  # under absorbed projections
             found.append(Scale(max(one.value, 1) ** -0.5, one.reason.text))
         # A layer may keep a further factor for q or for k, under a name of its own.

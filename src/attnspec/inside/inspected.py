@@ -15,8 +15,8 @@ from attnspec.core.precision import precision_of
 from attnspec.core.trial import current_trial
 from attnspec.inside.modules import ModuleSubject
 from attnspec.inside.recorder import record
-from attnspec.inside.sites.inspection import OTHER, Inspection
-from attnspec.inside.sites.site import Occasion
+from attnspec.inside.sites.inspection import Inspection
+from attnspec.inside.sites.site import OTHER, Occasion
 from attnspec.inside.tape import Tape
 from attnspec.inside.weights import learnt_names, weights_of
 

@@ -11,12 +11,12 @@ from torch import nn
 
 from attnspec.infer.vocabulary import role_in
 
-SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)  # statements that hold no block
+SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return, ast.Lambda)  # these hold no block
 
 
 @cache
 def assignments_in(kind: type) -> list[tuple[str, str, bool]]:
-    """Each name that the class's source assigns, with the file:line and whether arithmetic gives the value."""
+    """Each name that the class assigns, with the file:line and whether arithmetic gives the value."""
     try:
         lines, first = inspect.getsourcelines(kind)
         tree, file = ast.parse(textwrap.dedent("".join(lines))), inspect.getfile(kind)
@@ -54,17 +54,10 @@ def mentions(place: str, roles: Collection[str]) -> list[str]:
         tree = parsed("".join(linecache.getlines(file)))
     except SyntaxError:  # a notebook's cell may hold magics
         return []
-    around = (
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, SIMPLE) and node.lineno <= int(number) <= (node.end_lineno or 0)
-    )
-    read = (
-        part
-        for node in around
-        for part in ast.walk(node)
-        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)
-    )
+    holders = [node for node in ast.walk(tree) if isinstance(node, SIMPLE)]
+    around = [node for node in holders if node.lineno <= int(number) <= (node.end_lineno or 0)]
+    parts = [part for node in around[-1:] for part in ast.walk(node)]  # the innermost comes last
+    read = (part for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load))
     return [f"{file}:{line}" for line in sorted({part.lineno for part in read if role_in(part.id) in roles})]
 
 

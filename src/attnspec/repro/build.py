@@ -58,10 +58,24 @@ def bodies(check: Check, laws: list[Law], kind: Reproducing) -> Iterator[Body]:
     for law in laws:
         if example.get("law", law.name) == law.name:
             case = law.cases.case.from_recipe(example["case"])
-            if "law" in example and "raised" not in example:
+            if case.looks_inside and "raised" not in example:
+                yield auditing(subject, check.clause)
+            elif "law" in example and "raised" not in example:
                 yield from kind.bodies(law, case)
             else:
                 yield from showing(kind, partial(law.body, subject, case), case)
+
+
+def auditing(subject: Subject, clause: str) -> Body:
+    """What was measured inside a call shows in none of its results, so this script needs attnspec."""
+    options = subject.options
+    chosen = {"kind": subject.kind, "settings": dict(options.settings), "dtypes": options.dtypes}
+    arguments = [f"{name}={value!r}" for name, value in {**chosen, "device": options.device}.items()]
+    if example := options.example:
+        arguments.append(f"example={example.given!r}" if example.asked else "example=source.get_inputs")
+    call = f"attnspec.audit(subject, effort='quick', seed={options.seed}, {', '.join(arguments)})"
+    ending = "if check.status == 'fail':\n    sys.exit(f'FAIL: {check.detail}')"
+    return Body(f"import attnspec\n\ncheck = {call}[{clause!r}]\n{ending}")
 
 
 def probing_case(subject: Subject, recipe: Mapping[str, Any]) -> Case:

@@ -47,6 +47,14 @@ second_misscaled ; divided by the head width
 sees_the_future ; causality=never|causal rule is not applied
 silently_sequence_first ; first axis|across the batch|layout=sequence_first
 training_breaks ; breaks by accident
+gains_after_turning ; after the rotation
+gated_merged_flat ; joined without being transposed
+grouped_unlike ; not grouped alike
+keys_as_values ; serves as both the keys and the values
+keys_turn_backwards ; opposite directions
+no_softmax ; No softmax
+norm_discarded ; thrown away
+offsets_scrambled ; not a function of the offset
 weights_transposed ; weights.*transposed
 cache_is_never_read ; does not read the earlier tokens ; split
 cache_keeps_the_last_part ; leaves the cache or its count wrong ; split ; first step

@@ -10,6 +10,7 @@ from attnspec.inside.sites.products import Product, Projection, product_at, proj
 from attnspec.inside.tape import OPAQUE, Call, Step, Tape, Value, downstream, in_order, upstream
 
 EXPONENTIALS = {*SOFTMAXES, "exp", "exp2"}
+MAXIMA = ("amax", "max")
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,12 +19,17 @@ class Pair:
     mix: Product  # its left side holds the weights, and its right side the values
     between: Stretch
 
+    @property
+    def normalisers(self) -> list[Step]:
+        return self.between.having({*SOFTMAXES, "sum", "logsumexp", "log_softmax"})
+
 
 class Graph:
     """A tape, with its products."""
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
+        self.is_opaque = any(step.name == OPAQUE for step in tape.steps)
         self.projections = {step: one for step in tape.steps if (one := projection_at(step))}
         products = (product_at(step) for step in tape.steps)
         # The rows of weights are numbered in a row. A matrix that is applied twice keeps its numbers.
@@ -101,7 +107,8 @@ class Graph:
             is_a_number = step.results[0].tensor.is_floating_point() and step.name not in ("topk", "sort")
             return step.results[0].live and is_a_number and (self.is_between(step) or mixes_heads(step))
 
-        path = upstream([weights], enter)
+        # A running maximum may come from the scores of other keys.
+        path = upstream([weights], lambda step: enter(step) and not (step.reduces and step.name in MAXIMA))
         if any(step.name == OPAQUE for step in path):
             return
         ends = in_order(

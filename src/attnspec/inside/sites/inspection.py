@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,24 +10,33 @@ import torch
 from attnspec.core.errors import Discard, Undecided, Violation
 from attnspec.core.reasons import Reason
 from attnspec.infer.architecture import is_an_attention_layer, is_named_attention, other_architecture
-from attnspec.inside.sites import heads, positions, scale, sight, softmax, sources, tokens, waste
 from attnspec.inside.sites.finding import EXPONENTIALS, Graph
+from attnspec.inside.sites.rules.bias import check_bias
+from attnspec.inside.sites.rules.form import check_form
+from attnspec.inside.sites.rules.frequencies import Rotation, promised
+from attnspec.inside.sites.rules.heads import check_heads
+from attnspec.inside.sites.rules.positions import rotation_of
+from attnspec.inside.sites.rules.scale import scale_of
+from attnspec.inside.sites.rules.sources import check_sources
+from attnspec.inside.sites.rules.tokens import check_tokens
+from attnspec.inside.sites.rules.visibility import check_visibility
+from attnspec.inside.sites.rules.waste import check_waste
+from attnspec.inside.sites.rules.weights import check_weights
 from attnspec.inside.sites.site import Occasion, Site
 from attnspec.inside.tape import Call, Tape
 
-OTHER = "To judge it by the laws alone, pass --set architecture=other"
-# Each clause is judged where those that its measurement rests on hold.
-PREMISES = {
-    "form": (),
-    "sources": ("form",),
-    "tokens": ("sources",),
-    "heads": ("tokens",),
-    "weights": ("tokens",),
-    "positions": ("tokens",),
-    "scale": ("weights", "positions"),
-    "visibility": ("weights",),
-    "bias": ("weights",),
-    "waste": ("heads", "scale", "visibility"),
+# Each rule, with those that its measurement rests on. It is applied only where they hold.
+RULES: dict[str, tuple[Callable[..., object], tuple[str, ...]]] = {
+    "form": (check_form, ()),
+    "sources": (check_sources, ("form",)),
+    "tokens": (check_tokens, ("sources",)),
+    "heads": (check_heads, ("tokens",)),
+    "weights": (check_weights, ("tokens",)),
+    "positions": (rotation_of, ("tokens",)),
+    "scale": (scale_of, ("weights", "positions")),
+    "visibility": (check_visibility, ("weights",)),
+    "bias": (check_bias, ("weights",)),
+    "waste": (check_waste, ("heads", "scale", "visibility")),
 }
 
 
@@ -56,95 +65,91 @@ class Inspection:
             if call.module and (said := other_architecture(call.module)):
                 self.others[call.path] = said
         found = [Site(pair, self.graph, occasion) for pair in self.graph.pairs()]
-        soft = {site.owner for site in found if softmax.normalisers(site)}
-        # Beside a softmax, a bare pair of products serves it, as one that chooses its keys does.
-        found = [
-            s for s in found if s.pair.between.having(EXPONENTIALS) or soft.isdisjoint(s.owner.lineage())
+        soft = {site.owner for site in found if site.pair.normalisers}
+        self.sites = [site for site in found if self.is_attention(site, soft)]
+        # One softmax may be cut up for several sums, each of which takes the scores of one product.
+        fed = {site.pair.mix.step for site in self.sites if site.weighing.made.any()}
+        self.sites = [
+            site for site in self.sites if site.weighing.made.any() or site.pair.mix.step not in fed
         ]
-        self.sites = [site for site in found if self.is_attention(site)]
         for site in self.sites:
             site.siblings = [other for other in self.sites if other.owner is site.owner]
 
-    def is_attention(self, site: Site) -> bool:
-        """A declaration excuses only what is no softmax: a `FusedLinearAttention` may be one."""
-        says_otherwise = any(call.path in self.others for call in site.owner.lineage())
-        if says_otherwise and (not softmax.normalisers(site) or site.is_over_channels):
+    def is_attention(self, site: Site, with_a_softmax: set[Call]) -> bool:
+        pair, lineage = site.pair, list(site.owner.lineage())
+        # A declaration excuses only what is no softmax over keys: a `FusedLinearAttention` may be one.
+        if any(call.path in self.others for call in lineage) and (
+            not pair.normalisers or site.is_over_channels
+        ):
             return False
-        if site.pair.scores.live_sides < 2 and not is_named_attention(site.module):  # a router of experts
+        # Beside a softmax, a bare pair of products serves it, as one that chooses its keys does.
+        if not pair.between.having(EXPONENTIALS) and not with_a_softmax.isdisjoint(lineage):
+            return False
+        if pair.scores.live_sides < 2 and not is_named_attention(site.module):  # a router of experts
+            return False
+        if self.graph.is_opaque and pair.mix.step not in self.graph.needed:
             return False
         return not any(vectors.is_opaque for vectors in site.roles)
 
     def unseen(self) -> list[Call]:
-        """The innermost layers that are named as attention and project tokens, but in which none was found."""
-        accounted = {call for site in self.sites for call in site.pair.mix.step.call.lineage()}
-        owners = {site.owner for site in self.sites}
-        projecting = defaultdict(set)
-        for step, projection in self.graph.projections.items():
-            for call in step.call.lineage():
-                projecting[call].add(projection)
-        used = {
-            one
-            for site in self.sites
-            for one in (*site.takers, *(p for v in site.roles for p in v.projections))
-        }
-        calls = [
-            call
-            for call in self.graph.tape.calls
-            if call.module and is_an_attention_layer(call.module) and call not in accounted
-            if projecting[call] and used.isdisjoint(projecting[call])
-            if not any(outer in owners or outer.path in self.others for outer in call.lineage())
+        """The layers that are named as attention, and whose projections serve no site."""
+        sites = self.sites
+        serving = [
+            one for site in sites for one in (*site.takers, *(p for v in site.roles for p in v.projections))
         ]
+        accounted = {call for one in serving for call in one.step.call.lineage()}
+        accounted |= {call for site in sites for call in site.pair.mix.step.call.lineage()}
+        owners = {site.owner for site in sites}
+        projecting = dict.fromkeys(call for step in self.graph.projections for call in step.call.lineage())
+        named = (call for call in projecting if call.module and is_an_attention_layer(call.module))
         return [
             call
-            for call in calls
-            if not any(other is not call and call in other.lineage() for other in calls)
+            for call in named
+            if call not in accounted
+            if not any(outer in owners or outer.path in self.others for outer in call.lineage())
         ]
 
     def caveats(self) -> list[str]:
-        outermost = [
-            path for path in self.others if not any(path.startswith(f"{other}.") for other in self.others)
-        ]
-        without = [
-            p
-            for p in outermost
-            if p and not any(f"{site.owner.path}.".startswith(f"{p}.") for site in self.sites)
-        ]
-        return [
-            f"its parts {folded(without)} say that they are no softmax attention, and were judged by the laws alone"
-        ] * bool(without)
+        """For the parts that say that they are no softmax attention."""
+        with_sites = {call.path for site in self.sites for call in site.owner.lineage()}
+        without = [path for path in self.others if path not in with_sites]
+        outermost = [path for path in without if not any(path.startswith(f"{other}.") for other in without)]
+        return [f"its parts {folded(outermost)} were judged by the laws alone"] if outermost else []
 
     def turns_otherwise_at(self, position: int) -> bool:
         """Whether some layer promises other frequencies once a call reaches this far."""
         for site in self.sites:
-            rotation = self.outcome("positions", site)
-            if isinstance(rotation, positions.Rotation) and rotation.promises:
-                far = positions.readings(site, rotation.turn, position)
-                if not any(one.frequencies.equal(rotation.promises[0].frequencies) for one in far):
+            if isinstance(rotation := self.outcome("positions", site), Rotation) and rotation.promises:
+                near, far = rotation.promises[0], promised(site, rotation.turn, position)
+                if not any(one.frequencies.equal(near.frequencies) for one in far):
                     return True
         return False
 
     def outcome(self, rule: str, site: Site) -> Any:
         """What the rule measured, or else the exception that it ends in."""
         if (rule, site) not in self.outcomes:
-            is_founded = not any(isinstance(self.outcome(one, site), Exception) for one in PREMISES[rule])
-            try:
-                with torch.no_grad():
-                    self.outcomes[rule, site] = self.apply(rule, site) if is_founded else Discard()
-            except (Violation, Undecided) as ending:
-                self.outcomes[rule, site] = ending
+            self.outcomes[rule, site] = self.apply(rule, site)
         return self.outcomes[rule, site]
 
-    def apply(self, rule: str, site: Site) -> object:
-        if rule == "scale":
-            return scale.scale_of(site, self.outcome("positions", site))
-        return RULES[rule](site)
+    def holds(self, rule: str, site: Site) -> bool:
+        return not isinstance(self.outcome(rule, site), Exception)
 
-    def endings(self, rule: str, sort: type[Exception]) -> Iterator[tuple[Site, Any]]:
-        return ((site, one) for site in self.sites if isinstance(one := self.outcome(rule, site), sort))
+    def apply(self, rule: str, site: Site) -> object:
+        check, premises = RULES[rule]
+        if not all(self.holds(premise, site) for premise in premises):
+            return Discard()
+        try:
+            with torch.no_grad():
+                return check(site, self.outcome("positions", site)) if rule == "scale" else check(site)
+        except (Violation, Undecided) as ending:
+            return ending
+
+    def endings(self, rule: str, sort: type[Exception]) -> list[tuple[Site, Any]]:
+        return [(site, one) for site in self.sites if isinstance(one := self.outcome(rule, site), sort)]
 
     def raise_first(self, rule: str, sort: type[Violation | Undecided]) -> None:
         """It names all the layers that end in the same way."""
-        if endings := list(self.endings(rule, sort)):
+        if endings := self.endings(rule, sort):
             evidence = [getattr(one, "evidence", {}) for _, one in endings]
             where = folded(
                 site.owner.path
@@ -159,18 +164,5 @@ class Inspection:
     def require(self, rule: str) -> None:
         self.raise_first(rule, Violation)
         self.require_decided(rule)
-        if len(list(self.endings(rule, Discard))) == len(self.sites):
+        if len(self.endings(rule, Discard)) == len(self.sites):
             raise Discard
-
-
-RULES: dict[str, Callable[[Site], object]] = {
-    "form": softmax.check_form,
-    "sources": sources.check_sources,
-    "tokens": tokens.check_tokens,
-    "heads": heads.check_heads,
-    "weights": softmax.check_weights,
-    "positions": positions.rotation_of,
-    "visibility": sight.check_visibility,
-    "bias": sight.check_bias,
-    "waste": waste.check_waste,
-}

@@ -4,18 +4,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor, nn
 
-from attnspec.core.errors import Violation
+from attnspec.core.errors import Undecided, Violation
 from attnspec.inside.replay import NOWHERE, Stretch
 from attnspec.inside.sites.finding import EXPONENTIALS, Graph, Pair
 from attnspec.inside.sites.products import Projection
+from attnspec.inside.sites.suspects import COPIES, parting
 from attnspec.inside.sites.vectors import Vectors, picked, varies
 from attnspec.inside.sites.weighing import Weighing
 from attnspec.inside.tape import Step, downstream, lines_of, upstream
 
-COPIES = ("clone", "to_copy", "expand")
+OTHER = "To judge it by the laws alone, pass --set architecture=other"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +75,14 @@ class Site:
     def roles(self) -> tuple[Vectors, Vectors, Vectors]:
         return self.q, self.k, self.v
 
+    @property
+    def width(self) -> int:
+        """Of a head. Several products may add up to its scores, as under latent attention."""
+        size = self.pair.mix.left.value.tensor.numel()
+        parts = [one for one in self.siblings if one.pair.mix.step is self.pair.mix.step]
+        added = [one.q.width for one in parts if one.pair.scores.result.value.tensor.numel() == size]
+        return sum(added) or self.q.width
+
     @cached_property
     def takers(self) -> list[Projection]:
         """The projections that read its heads."""
@@ -87,14 +95,12 @@ class Site:
 
     @cached_property
     def joined(self) -> dict[Projection, Joined]:
-        heads, found = self.pair.mix.result, {}
-        if self.merging.is_routed:
+        if self.merging.is_routed or not self.takers:
             return {}
-        origins = self.merging.trace({heads.value: heads.places()}) if self.takers else {}
-        token, head = (
-            self.of_rows(one)[..., None].expand(heads.tensor.shape) for one in (self.q.tokens, self.q.heads)
-        )
-        channel = self.v.channel_origins.label.amax(1, keepdim=True).expand(heads.tensor.shape)
+        heads, found = self.pair.mix.result, {}
+        origins, shape = self.merging.trace({heads.value: heads.places()}), heads.tensor.shape
+        token, head = (self.of_rows(one)[..., None].expand(shape) for one in (self.q.tokens, self.q.heads))
+        channel = self.v.channel_origins.label.amax(1, keepdim=True).expand(shape)
         for taker in self.takers:
             assert taker.given
             origin = origins[taker.given.value].map(taker.given.arrange)
@@ -145,9 +151,8 @@ class Site:
     def discarded(self) -> list[Step]:
         """The steps of its owner that work on the tokens for nothing, other than on its weights."""
         # Among the steps of one call, torch's own functions leave spare pieces.
-        calls = {
-            (step.lines, step.origin) for step in upstream([*self.owner.returned, self.pair.mix.result.value])
-        }
+        used = upstream([*self.owner.returned, self.pair.mix.result.value])
+        calls = {(step.lines, step.origin) for step in used}
         mixes = {site.pair.mix.step for site in self.siblings}
         weights = [step.results[0] for one in self.siblings for step in one.pair.between.having(EXPONENTIALS)]
         for_display = set(downstream(weights, lambda step: step not in mixes))
@@ -159,48 +164,30 @@ class Site:
 
     def own_line(self, step: Step) -> list[str]:
         """The line from which its owner called the part that ran a step, if a part did."""
-        later = (
-            one
-            for one in self.graph.tape.steps[step.number :]
-            if one.call is self.owner or not self.owner.holds(one)
-        )
-        return parting(step, next(later, step)) if step.call is not self.owner else []
+        later = self.graph.tape.steps[step.number :]
+        back = next((one for one in later if one.call is self.owner or not self.owner.holds(one)), step)
+        return parting(step, back) if step.call is not self.owner else []
+
+    def dropping(self) -> list[str]:
+        """The lines at which a result was last thrown away: where it was left, and where it was made."""
+        ends = [step for step in self.discarded if not any(value.readers for value in step.results)]
+        for last in reversed([step for step in ends if step.name not in COPIES]):
+            later = (step for step in self.graph.tape.steps[last.number :] if step in self.needed)
+            return [*parting(last, next(later, last)), *last.lines[:1]]
+        return []
+
+    def is_set(self, setting: str) -> bool:
+        name, _, value = setting.partition("=")
+        return self.occasion.conventions.get(name) == value
 
     def breach(
-        self, found: str, cause: str, suspects: Iterable[Step], *, lines: Sequence[str] = ()
+        self, found: str, cause: str, suspects: Iterable[Step], *, lines: Sequence[str] = (), unless: str = ""
     ) -> Violation:
-        """A result that is thrown away is the likeliest reason for anything but a confusion of roles."""
-        dropped: list[str] = []
-        ends = [step for step in self.discarded if not any(value.readers for value in step.results)]
-        for last in [step for step in ends if step.name not in COPIES][-1:]:
-            following = next(
-                (step for step in self.graph.tape.steps[last.number :] if step in self.needed), last
-            )
-            dropped = [*parting(last, following), *last.lines[:1]]
-        location = [*lines[:3], *dropped, *lines, *lines_of(suspects)]
-        return Violation(found, diagnosis=cause, location=list(dict.fromkeys(location)))
+        """Short of `lines` that are known, a result that is thrown away is the likeliest reason."""
+        location = [*lines[:3], *self.dropping(), *lines, *lines_of([*suspects] or [self.pair.scores.step])]
+        cause += f"; if that is intended, pass --set {unless}" * bool(unless)
+        return Violation(found, diagnosis=f"{cause.rstrip('.')}.", location=list(dict.fromkeys(location)))
 
 
-def parting(step: Step, later: Step) -> list[str]:
-    """The outermost line of a step that a later one is no longer under."""
-    pairs = zip(reversed(step.lines), [*reversed(later.lines), *[""] * len(step.lines)], strict=False)
-    return [own for own, other in pairs if own != other][:1]
-
-
-def regroups(step: Step) -> bool:
-    """Whether it is a reshape that neither only splits axes nor only joins them."""
-    if step.name not in ("view", "unsafe_view"):
-        return False
-    before, after = (
-        set(torch.tensor([1, *v.tensor.shape]).cumprod(0).tolist()) for v in (step.inputs[0], step.results[0])
-    )
-    return not (before <= after or after <= before)
-
-
-def reshapes(steps: Iterable[Step]) -> list[Step]:
-    """The steps that move elements, those that most often do so by mistake first."""
-    moving = [step for step in steps if not step.pointwise and step.name not in COPIES]
-    return sorted(
-        moving,
-        key=lambda step: (not regroups(step), step.name not in ("transpose", "permute", "cat", "roll")),
-    )
+def not_understood(why: str) -> Undecided:
+    return Undecided(f"{why}. {OTHER}")

@@ -19,11 +19,6 @@ def equal_tokens(vectors: Vectors) -> Tensor:
     return torch.stack([vectors.of_equal_tokens(seed) for seed in range(DRAWS)])
 
 
-def in_first_stream(vectors: Vectors) -> Tensor:
-    """(N, vectors): those of its longest sequence."""
-    return next(iter(vectors.channels_by_stream.values())).label.amax(-1) >= 0
-
-
 @dataclass(frozen=True)
 class Turn:
     """Keys or values, (draws, N, tokens, width), that differ by their positions alone."""
@@ -52,7 +47,7 @@ class Turn:
         norms = change.square().sum(0)
         misfits = (norms[:, None] + norms + 2 * change.T @ change).fill_diagonal_(math.inf)
         partners = misfits[self.moving].argmin(1)
-        # A pair that barely turns fits any other such pair, so each channel is taken once, the clearest first.
+        # Any pair that barely turns fits any other, so each channel is taken once, the clearest first.
         order = norms[self.moving].argsort(descending=True).tolist()
         pairs: list[list[int]] = []
         for first, second in torch.stack([self.moving, partners], 1)[order].tolist():
@@ -83,12 +78,9 @@ class Turn:
         return self.allowed / self.as_complex(self.vectors)[:, :, :1].abs().amax(0)
 
     def allowance(self, angles: Tensor) -> Tensor:
-        """An angle is a rounded product of a position and a power; see `spec/mha.md`."""
-        return (
-            self.angle_error
-            + 4 * self.roundoff
-            + (ANGLE_ROUNDINGS * 2.0**-24 + self.table_roundoff) * angles.abs()
-        )
+        """An angle is a rounded product of a position and a power, and may be measured on the first head."""
+        relative = ANGLE_ROUNDINGS * 2.0**-24 + self.table_roundoff
+        return self.angle_error + self.angle_error[:1] + 4 * self.roundoff + relative * angles.abs()
 
     def follows(self, angles: Tensor, tokens: slice = slice(None)) -> bool:
         """Whether these (tokens, pairs) are its angles, counted from the first of the `tokens`."""
@@ -105,6 +97,15 @@ class Turn:
         # Measured from the first, so that a half turn does not come out as π and -π.
         return between[:, :1].angle() + (between * between[:, :1].conj()).angle().mean(1, keepdim=True)
 
+    def frequencies_along(self, positions: Tensor) -> Tensor | None:
+        """For each pair, if its angles are these positions times one number in every head."""
+        ratios, offsets = self.ratios[0], (positions - positions[0])[:, None]
+        at = int(positions.diff().argmin())
+        rough = (ratios[at + 1] * ratios[at].conj()).angle() / (offsets[at + 1] - offsets[at])
+        # What that leaves at the last token is less than a half turn, and is spread over the whole run.
+        frequencies = rough + (ratios[-1] * (-1j * rough * offsets[-1]).exp()).angle() / offsets[-1]
+        return frequencies if self.follows(positions[:, None] * frequencies) else None
+
     @property
     def pairing(self) -> str:
         gaps = self.pairs[:, 1] - self.pairs[:, 0]
@@ -115,7 +116,7 @@ def turn_of(vectors: Vectors, table_roundoff: float) -> Turn | None:
     """None if there is nothing to measure: no table, or no run of tokens that all its heads share."""
     if not vectors.tables or vectors.is_shifted:
         return None
-    run = in_first_stream(vectors).any(0)
+    run = vectors.in_first_stream.any(0)
     roundoff = max(vectors.stretch.roundoff, table_roundoff)
     turn = Turn(equal_tokens(vectors)[:, :, run], vectors.tokens[:, run], roundoff, table_roundoff)
     return turn if run.sum() > 1 else None

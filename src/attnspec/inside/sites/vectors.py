@@ -9,7 +9,7 @@ from torch import Tensor
 from attnspec.inside.replay import ACTIVATIONS, MIXERS, NORMS, NOWHERE, Mode, Origins, Stretch, is_a_turn
 from attnspec.inside.sites.finding import Graph
 from attnspec.inside.sites.products import Projection, Side, product_at
-from attnspec.inside.tape import OPAQUE, Call, Step, Value, upstream
+from attnspec.inside.tape import OPAQUE, Call, Step, Value, downstream, upstream
 
 LOUD = 1024.0  # beside which no norm's epsilon shows
 SHIFTS = {"constant_pad_nd", "roll", "cat", "overwritten", "cumsum"}  # what a shift may be made of
@@ -29,6 +29,11 @@ def varies(labels: Tensor, axis: int) -> Tensor:
 def distinct(labels: Tensor) -> Tensor:
     found: Tensor = torch.unique(labels[labels >= 0])
     return found
+
+
+def count_of(labels: Tensor) -> int:
+    """If they are numbered from 0."""
+    return int(labels.max()) + 1
 
 
 def picked(labels: Tensor, places: Tensor) -> Tensor:
@@ -113,6 +118,23 @@ class Vectors:
             for s in products
             if any(not v.learnt and v.tensor.numel() > 1 for v in self.stretch.constants(s))
         ]
+
+    @property
+    def table_values(self) -> list[Value]:
+        return [value for step in self.tables for value in self.stretch.constants(step)]
+
+    @property
+    def after_tables(self) -> list[Step]:
+        return downstream([step.results[0] for step in self.tables], set(self.stretch.steps).__contains__)
+
+    @property
+    def is_gated(self) -> bool:
+        return any(value.live for value in self.table_values)
+
+    @property
+    def in_first_stream(self) -> Tensor:
+        """(N, vectors): those of its longest sequence."""
+        return next(iter(self.channels_by_stream.values())).label.amax(-1) >= 0
 
     def merged(self, trace: Callable[[Stream], Origins]) -> Origins:
         label = torch.full(self.side.tensor.shape, NOWHERE)

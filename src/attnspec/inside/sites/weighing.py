@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from attnspec.inside.replay import NOWHERE, SOFTMAXES, Mode
+from attnspec.inside.replay import NOWHERE, SOFTMAXES, Mode, Origins
 from attnspec.inside.sites.finding import Pair
 from attnspec.inside.sites.products import product_at
 from attnspec.inside.sites.vectors import varies
@@ -45,30 +45,30 @@ class Weighing:
     def __init__(self, pair: Pair) -> None:
         self.stretch, self.mix, self.scores = pair.between, pair.mix, pair.scores
         self.stretch.skipped = set(filter(blends_weights, self.stretch.having({"add", "sub"})))
-        self.mixes_heads = bool(
-            self.stretch.skipped or self.stretch.having({"mm", "bmm", "addmm", "convolution"})
-        )
+        mixers = self.stretch.having({"mm", "bmm", "addmm", "convolution"})
+        self.mixes_heads = bool(self.stretch.skipped or mixers)
         self.mode = Mode.PLAIN if self.mixes_heads else Mode.AS_IS
-        result, weights = pair.scores.result, pair.mix.left
-        labels = {result.value: result.places()}
-        origins = self.stretch.trace(labels, Mode.APART | Mode.PLAIN)[weights.value].map(weights.arrange)
-        self.several, place = origins.several, origins.label
-        _, rows, columns = result.tensor.shape
-        batch, row, column = place // (rows * columns), place // columns % rows, place % columns
-        along_rows, along_columns = (
-            varies(one.where(place >= 0, NOWHERE), -1).sum() for one in (row, column)
-        )
-        if along_rows > along_columns:  # the keys are its left side
-            self.scores, (row, column), (rows, columns) = (
-                pair.scores.flipped(),
-                (column, row),
-                (columns, rows),
-            )
-        self.made = place >= 0  # from a score
-        self.query = (batch * rows + row).where(self.made, NOWHERE)  # among all the query vectors
-        self.key = (batch * columns + column).where(self.made, NOWHERE)
-        self.place = self.query * columns + column
+        origins = self.traced()
+        if self.has_keys_on_its_left(origins.label):
+            self.scores = pair.scores.flipped()
+            origins = self.traced()
+        _, rows, columns = self.scores.result.tensor.shape
+        self.several, self.place = origins.several, origins.label  # of the score behind each weight
+        self.made = self.place >= 0
+        self.query = (self.place // columns).where(self.made, NOWHERE)  # among all the query vectors
+        self.key = (self.place // (rows * columns) * columns + self.place % columns).where(self.made, NOWHERE)
         self.layout = self.scores.result.places()
+
+    def traced(self) -> Origins:
+        result, weights = self.scores.result, self.mix.left
+        origins = self.stretch.trace({result.value: result.places()}, Mode.APART | self.mode)
+        return origins[weights.value].map(weights.arrange)
+
+    def has_keys_on_its_left(self, place: Tensor) -> bool:
+        """Whether a row of weights runs down a column of scores."""
+        columns = self.scores.result.tensor.shape[-1]
+        row, column = (one.where(place >= 0, NOWHERE) for one in (place // columns, place % columns))
+        return bool(varies(row, -1).sum() > varies(column, -1).sum())
 
     def weights(self, scores: Tensor, mode: Mode | None = None) -> Tensor:
         """Scores that make no weight get a value of their own, which must then change nothing."""

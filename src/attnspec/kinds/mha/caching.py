@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attnspec.core.autodiff import tensors_in
 from attnspec.core.contract import Offer
-from attnspec.core.reasons import Reason, Source, absent, by_fit, gap
+from attnspec.core.reasons import Reason, Source, absent, gap
 from attnspec.diagnose.boundary import Boundary
 from attnspec.infer.attempt import attempt, nearest
 from attnspec.infer.declarations import fields_of
@@ -176,9 +176,6 @@ def find_ways_to_feed(subject: MultiHead, case: MhaCase) -> None:
 
     offer("a prompt through its cache", "prefill", case, PREFILL)
     offer("a later chunk of several tokens", "chunks", case, CHUNK)
-    if limits.allow("chunks") and (reason := has_no_rule_for_chunks(Feeder.of(subject, case))):
-        limits.refuse("chunks", because=reason)
-        subject.caveats.append("after the prompt, its cache is right only for one token at a time")
     if (batch := subject.adapt(case.but(batch=2))).batch > 1:
         offer("a batch through its cache", "cached_batches", batch, STEPS)
     padded = subject.adapt((batch if limits.allow("cached_batches") else case).but(padding="scattered"))
@@ -190,16 +187,6 @@ def find_ways_to_feed(subject: MultiHead, case: MhaCase) -> None:
         limits.refuse("cached_padding", because=absent("it takes no padding beside the causal rule"))
     if limits.allow("prefill"):
         find_capacity(subject, case)
-
-
-def has_no_rule_for_chunks(feeder: Feeder) -> Reason | None:
-    """One that drops its rule once there is a past was made for single steps. A misplaced rule is a fault."""
-    if feeder.feeding.rule not in ("own", "first") or not is_right(feeder, PREFILL):
-        return None
-    sees_ahead = attempt(lambda: feeder.reaches(CHUNK, slice(-1, None), CHUNK[1]), feeder.case).value
-    if sees_ahead and attempt(lambda: not feeder.wrong_tokens(CHUNK)[-1], feeder.case).value:
-        return by_fit("once there is a past it applies no causal rule, so it takes one token at a time")
-    return None
 
 
 def find_capacity(subject: MultiHead, case: MhaCase) -> None:

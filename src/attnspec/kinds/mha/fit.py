@@ -14,6 +14,7 @@ from attnspec.core.errors import AuditError, Undecided
 from attnspec.core.precision import precision_of
 from attnspec.infer.rotary.declared import promise_to_turn
 from attnspec.infer.scale import Scales
+from attnspec.inside.sites.site import OTHER
 from attnspec.inside.weights import weights_of
 from attnspec.kinds.attention.diagnosis.faults import FAULTS, ROTARY_FAULTS, Slip
 from attnspec.kinds.attention.oracle import Forward
@@ -48,7 +49,6 @@ USUAL_BASES = (1e4, 1e2, 1e3, 5e4, 1e5, 5e5, 1e6, 5e6, 1e7)
 USUAL_EPSILONS = (1e-6, 1e-5, float(torch.finfo(torch.float32).eps))
 MOST_STARTS = 4  # placements from which the architecture is searched
 NO_SINK = -1e4  # its exponential is zero, and every dtype holds it
-OTHER = "To judge it by the laws alone, pass --set architecture=other"
 UNKNOWN = "its output was not held to the formula, since {}. " + OTHER
 
 

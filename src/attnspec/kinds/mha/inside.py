@@ -21,7 +21,7 @@ def causality_of(inspection: Inspection) -> Reason | None:
     can_be_asked = any("mask" in name or "causal" in name for name in parameters_of(site.module))
     if not can_be_asked and (name := named_as(site.module, "causal")):
         return by_declaration(f"its part {site.owner.path}, by {name.text},")
-    sight = None if isinstance(inspection.outcome("weights", site), Exception) else sight_of(site)
+    sight = sight_of(site) if inspection.holds("weights", site) else None
     return (
         by_fit("the attention inside it")
         if sight and sight.is_a_band and sight.reach[1] == 0 < sight.reach[0]
@@ -34,7 +34,8 @@ def other_mixer(inspection: Inspection, tokens: int) -> Step | None:
 
     Convolutions, pools, recurrent layers and parts that declare another architecture mix by design.
     """
-    root, mixes = inspection.graph.tape.calls[0], {site.pair.mix.step for site in inspection.sites}
+    root = inspection.graph.tape.calls[0]
+    mixes = {product.step for site in inspection.sites for product in (site.pair.scores, site.pair.mix)}
 
     def is_unknown(step: Step) -> bool:
         by_design = any(

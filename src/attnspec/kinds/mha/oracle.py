@@ -10,7 +10,7 @@ from torch import Tensor
 from attnspec.core.choices import Conventions
 from attnspec.core.compare import Bounded
 from attnspec.core.precision import Precision, precision_of
-from attnspec.inside.sites.sight import alibi_slopes
+from attnspec.inside.sites.rules.bias import alibi_slopes
 from attnspec.kinds.attention.bounds import Expected
 from attnspec.kinds.attention.inputs import Inputs, Window
 from attnspec.kinds.attention.subject import CHOICES

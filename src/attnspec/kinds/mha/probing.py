@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from attnspec.core.errors import AuditError, Undecided, Violation
+from attnspec.core.errors import AuditError, Rejected, Undecided, Violation
 from attnspec.core.options import Options
 from attnspec.core.reasons import Reason, by_api, by_declaration, by_fit
 from attnspec.infer.architecture import other_architecture
@@ -80,7 +80,7 @@ def look_inside(subject: MultiHead, anchor: MhaCase) -> Inspection | None:
     for table in tables:
         if (inspection := under(table)) is None:
             continue
-        if table is None or len(tables) == 1 or not any(inspection.endings("positions", Violation)):
+        if table is None or len(tables) == 1 or not inspection.endings("positions", Violation):
             return inspection
         # A module that takes cosines of its table expects angles.
         takes_angles = any(step.name in ANGLES for step in inspection.graph.tape.steps)
@@ -194,6 +194,9 @@ def fit_of(subject: MultiHead, case: MhaCase) -> Fit:
             fit = (search := Search(subject, case)).owed(*search.fitted())
         except Undecided as doubt:
             doubts.append(doubt)
+            continue
+        except Rejected as rejection:
+            doubts.append(Undecided(UNKNOWN.format(f"while it was fitted, it {rejection.reason}")))
             continue
         if not fit.cause:
             return fit

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from attnspec.inside.replay import MIXERS, NOWHERE, Mode, Stretch
 from attnspec.inside.sites.products import Projection
-from attnspec.inside.sites.site import Site, reshapes
+from attnspec.inside.sites.site import Site
+from attnspec.inside.sites.suspects import reshapes
 from attnspec.inside.sites.vectors import SHIFTS, Vectors, distinct, picked, token_label, varies
 from attnspec.inside.tape import Call, Value, downstream
 
-RESHAPED = "A reshape stands where a transpose belongs, or a transpose takes the wrong axes."
+RESHAPED = "A reshape stands where a transpose belongs, or a transpose takes the wrong axes"
 KEEP_ORDER = {"view", "unsafe_view", "clone", "to_copy", "unsqueeze", "squeeze", "native_layer_norm"}
 
 
@@ -26,37 +27,43 @@ def check_tokens(site: Site) -> None:
 
 
 def check_vectors(site: Site, vectors: Vectors) -> None:
-    origins, noun, suspects = vectors.token_origins, vectors.noun, reshapes(vectors.stretch.steps)
+    origins, noun, suspects = vectors.token_origins, vectors.noun, reshapes(vectors.stretch)
     if (varies(origins.label, -1) | origins.several.any(-1)).any():
         raise site.breach(f"one of its {noun} is made of several tokens", RESHAPED, suspects)
     if vectors is not site.q and varies(vectors.heads, 1).any():
         raise site.breach(f"the {noun} that one query meets belong to different heads", RESHAPED, suspects)
     divides = vectors.stretch.having({"div", "rsqrt", "native_layer_norm", "native_group_norm"})
-    if vectors.norms and divides and vectors.tokens_under(Mode.PLAIN | Mode.LINEAR).several.any():
-        cause = "A norm runs along the tokens, not along the channels."
+    sums_a_window = vectors.stretch.having({"constant_pad_nd", "unfold"})  # a convolution by hand
+    if (
+        vectors.norms
+        and divides
+        and not sums_a_window
+        and vectors.tokens_under(Mode.PLAIN | Mode.LINEAR).several.any()
+    ):
+        cause = "A norm runs along the tokens, not along the channels"
         raise site.breach(f"each of its {noun} depends on other tokens", cause, vectors.norms)
 
 
 def check_weights_meet_their_values(site: Site) -> None:
-    weighing, between = site.weighing, reshapes(site.pair.between.steps)
+    weighing, between = site.weighing, reshapes(site.pair.between)
     if varies(weighing.query, -1).any() or weighing.several.any():
         raise site.breach("one row of its weights holds the scores of several queries", RESHAPED, between)
     keys, values = site.of_keys(site.k.tokens), site.v.tokens[:, None]
     lengths = [{count for count, _ in one.streams} for one in (site.k, site.v)]
     is_comparable = lengths[0] == lengths[1] and not (site.k.is_shifted or site.v.is_shifted)
     if is_comparable and ((keys != values) & (keys >= 0) & (values >= 0)).any():
-        suspects = reshapes([*site.v.stretch.steps, *site.k.stretch.steps, *site.pair.between.steps])
-        cause = "The keys and the values are not in the same order."
+        suspects = reshapes(site.v.stretch, site.k.stretch, site.pair.between)
+        cause = "The keys and the values are not in the same order"
         raise site.breach("the weight of one token multiplies the value of another", cause, suspects)
     if varies_for(site.of_rows(site.q.heads), site.of_keys(site.k.heads).amax(-1)):
-        suspects = reshapes([*site.q.stretch.steps, *site.k.stretch.steps])
+        suspects = reshapes(site.q.stretch, site.k.stretch)
         raise site.breach("the queries of one head meet the keys of several", RESHAPED, suspects)
     queries = site.of_rows(site.q.tokens)
-    has_strangers = ((site.own_key < 0) & (queries >= 0) & ~(queries[..., None] == values).any(-1)).any()
+    has_strangers = ((queries >= 0) & ~(queries[..., None] == values).any(-1)).any()
     # Keys that come in chunks leave most queries out of each.
     is_whole = len(site.siblings) == 1 and distinct(values).equal(distinct(queries))
     if site.is_self_attention and is_comparable and is_whole and has_strangers:
-        suspects = reshapes([*site.q.stretch.steps, *site.k.stretch.steps])
+        suspects = reshapes(site.q.stretch, site.k.stretch)
         raise site.breach("a query meets the keys of another sample", RESHAPED, suspects)
 
 
@@ -71,18 +78,14 @@ def check_heads_are_joined(site: Site) -> None:
     if site.merging.having(MIXERS):
         return
     suspects, cause = (
-        reshapes([*site.merging.steps, *site.q.stretch.steps]),
-        "The heads are joined without being transposed back.",
+        reshapes(site.merging, site.q.stretch),
+        "The heads are joined without being transposed back",
     )
     for joined in site.joined.values():
         if varies(joined.token, 1).any() and not site.merging.having({"constant_pad_nd", "roll"}):
-            raise site.breach(
-                "one row of its joined heads holds the results of several tokens", cause, suspects
-            )
+            raise site.breach("one row of its joined heads holds several tokens", cause, suspects)
         if varies(joined.head, 0).any():
-            raise site.breach(
-                "one channel of its joined heads holds the results of several heads", cause, suspects
-            )
+            raise site.breach("one channel of its joined heads holds several heads", cause, suspects)
 
 
 def followed(stretch: Stretch, labels: Tensor) -> Tensor:
@@ -113,11 +116,8 @@ def check_round_trip(site: Site, call: Call, projection: Projection, way_in: Str
     axes = sum(varies(index, 1).any() for index in coordinates(places, shape))
     if axes > 1 and places.shape[1] in shape:
         if not way_in.having({"roll"}):
-            raise site.breach(
-                "what it projects as one token lies along no axis of its input",
-                RESHAPED,
-                reshapes(way_in.steps),
-            )
+            found = "what it projects as one token lies along no axis of its input"
+            raise site.breach(found, RESHAPED, reshapes(way_in))
         return
     before = torch.full((shape.numel(),), NOWHERE)
     before[places] = token_label(torch.arange(len(places)), len(places))[:, None]
@@ -128,8 +128,8 @@ def check_round_trip(site: Site, call: Call, projection: Projection, way_in: Str
         after = picked(joined.token.amax(1), followed(way_out, taker.rows())).flatten()
         is_own = torch.isin(after, before).any() and not way_out.having(MIXERS)
         if is_own and ((after != before) & (after >= 0)).any():
-            suspects = reshapes([*way_out.steps, *way_in.steps, *site.merging.steps, *site.q.stretch.steps])
-            cause = "The tokens are not put back as they were taken apart."
+            suspects = reshapes(way_out, way_in, site.merging, site.q.stretch)
+            cause = "The tokens are not put back as they were taken apart"
             raise site.breach("the result for one token comes back in the place of another", cause, suspects)
 
 

@@ -7,53 +7,32 @@ from attnspec.infer.vocabulary import has_word, names
 from attnspec.inside.replay import Mode, Stretch
 from attnspec.inside.sites.site import Site
 from attnspec.inside.source_lines import lines_that_assign
-from attnspec.inside.tape import OPAQUE, Step, downstream, upstream
+from attnspec.inside.tape import Step, downstream, upstream
 
 CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
 # They change no number, or only round it, so dropping one shows in another clause or not at all.
-MOVES = CUTS | {
-    "view",
-    "unsafe_view",
-    "squeeze",
-    "unsqueeze",
-    "transpose",
-    "permute",
-    "t",
-    "expand",
-    "repeat",
-}
-MOVES |= {"clone", "to_copy", "copy", "cat", "stack", "overwritten", "index", "gather", "index_select"}
-OVERRIDE = "if that is intended, pass --set unused=allowed."
+MOVES = CUTS | {"view", "unsafe_view", "squeeze", "unsqueeze", "transpose", "permute", "t", "expand"}
+MOVES |= {"repeat", "clone", "to_copy", "copy", "cat", "stack", "overwritten"}
+MOVES |= {"index", "gather", "index_select"}
+ALLOWED = "unused=allowed"
 
 
 def check_waste(site: Site) -> None:
-    conventions = site.occasion.conventions
-    is_opaque = any(step.name == OPAQUE for step in site.graph.tape.steps)  # such a step reads what it likes
-    if (
-        is_opaque
-        or conventions.get("unused") == "allowed"
-        or conventions.get("output_projection") == "unused"
-    ):
+    # What an opaque step reads is not known.
+    if site.graph.is_opaque or site.is_set(ALLOWED) or site.is_set("output_projection=unused"):
         return
     if lost := lost_results(site):
-        cause = f"A result is computed and then thrown away; {OVERRIDE}"
-        raise site.breach("what this line computes is never used", cause, lost[::-1])
+        found, cause = "what this line computes is never used", "A result is computed and then thrown away"
+        raise site.breach(found, cause, lost[::-1], unless=ALLOWED)
     if rows := idle_rows(site, site.needed):
         cuts = [step for vectors in site.roles for step in vectors.stretch.having(CUTS)]
-        raise site.breach(rows, f"It projects channels that nothing reads; {OVERRIDE}", cuts)
-    inside = len(site.prefix)
-    idle = [
-        name for name in idle_weights(site, site.needed) if has_word(name[inside:], "attention_part_word")
-    ]
+        raise site.breach(rows, "It projects channels that nothing reads", cuts, unless=ALLOWED)
+    own = [name.removeprefix(site.prefix) for name in idle_weights(site, site.needed)]
+    idle = [name for name in own if has_word(name, "attention_part_word")]
     if idle and not may_await_an_argument(site):
-        cause = f"It holds a weight that it never applies; {OVERRIDE}"
-        raise site.breach(
-            f"{idle[0]} never affects the output", cause, [], lines=holding(site, idle[0][inside:])
-        )
-
-
-def holding(site: Site, weight: str) -> list[str]:
-    return lines_that_assign(site.module, [weight.partition(".")[0]])
+        found, cause = f"{idle[0]} never affects the output", "It holds a weight that it never applies"
+        lines = lines_that_assign(site.module, idle[0].split(".")[:1])
+        raise site.breach(found, cause, [], lines=lines, unless=ALLOWED)
 
 
 def lost_results(site: Site) -> list[Step]:
@@ -81,9 +60,10 @@ def idle_rows(site: Site, needed: set[Step]) -> str | None:
             for v in values
             if v in site.owner.returned[:1] or not needed.isdisjoint(set(v.readers) - set(steps))
         ]
-        way, ones = Stretch([result], leaving, graph.is_between), torch.ones(result.tensor.shape)
-        moved = ones + torch.isin(projection.columns(), torch.tensor(spare))
-        before, after = way.run({result: ones}, Mode.BARE), way.run({result: moved}, Mode.BARE)
+        way, mode = Stretch([result], leaving, graph.is_between), Mode.PLAIN | Mode.LINEAR
+        start, move = torch.randn(2, *result.tensor.shape, generator=torch.Generator().manual_seed(0))
+        moved = start + move * torch.isin(projection.columns(), torch.tensor(spare))
+        before, after = way.run({result: start}, mode), way.run({result: moved}, mode)
         if all(before[value].nan_to_num().equal(after[value].nan_to_num()) for value in leaving):
             return f"{len(spare)} of the {projection.channels} rows of {projection.name} are never used"
     return None

@@ -4,13 +4,13 @@ from itertools import combinations
 
 from attnspec.infer.vocabulary import role_in
 from attnspec.inside.sites.products import Projection
+from attnspec.inside.sites.rules.waste import CUTS, idle_rows, idle_weights
 from attnspec.inside.sites.site import Site
 from attnspec.inside.sites.vectors import Vectors
-from attnspec.inside.sites.waste import CUTS, idle_rows, idle_weights
 from attnspec.inside.source_lines import mentions
 from attnspec.inside.tape import Naming, Step, Value, downstream, upstream
 
-OVERRIDE = "if that is intended, pass --set names=ignored."
+IGNORED = "names=ignored"
 
 
 def role_of_weight(name: str) -> str | None:
@@ -25,9 +25,9 @@ def check_sources(site: Site) -> None:
     for one, other in combinations(site.roles, 2):
         if not one.channels.isdisjoint(other.channels) and (spare := unused(site)):
             found = f"its {one.noun} and its {other.noun} come from the same rows of weights, and {spare}"
-            cause = f"One tensor serves as both the {one.noun} and the {other.noun}."
+            cause = f"One tensor serves as both the {one.noun} and the {other.noun}"
             raise site.breach(found, cause, [], lines=handovers(site))
-    if site.occasion.conventions.get("names") == "ignored":
+    if site.is_set(IGNORED):
         return
     for vectors in site.roles:
         check_names(site, vectors)
@@ -58,24 +58,24 @@ def unused(site: Site) -> str | None:
 
 
 def first_names(site: Site, vectors: Vectors) -> dict[str, str]:
-    """What it is first called, by role: the names of its weights, or else of the first variable to hold it."""
+    """What it is first called, by role: its weights' names, or else the first variable's to hold it."""
     if by_weights := {role: one.name for one in vectors.projections if (role := role_of(one))}:
         return by_weights
-    others = set().union(*(other.way for other in site.roles if other is not vectors))
-    own = (one for one in site.graph.tape.namings if one.value in vectors.way - others)
-    first = next(own, None) if vectors.projections else None
-    return {first.role: f"the variable {first.variable}"} if first else {}
+    own = vectors.way.difference(*(other.way for other in site.roles if other is not vectors))
+    first = next((one for one in site.graph.tape.namings if one.value in own), None)
+    return {first.role: f"the variable {first.variable}"} if first and vectors.projections else {}
 
 
 def check_names(site: Site, vectors: Vectors) -> None:
     """A name for one role may serve two, as when the keys are the queries too."""
     for role, name in first_names(site, vectors).items():
         rightful = next(one for one in site.roles if one.noun == role)
-        if first_names(site, rightful).get(role) != name and not (
-            name.startswith("the") and role in first_names(site, rightful)
-        ):
-            cause = f"The {rightful.noun} and the {vectors.noun} have changed places; {OVERRIDE}"
-            raise site.breach(f"its {vectors.noun} come from {name}", cause, [], lines=handovers(site))
+        is_a_weight = any(one.name == name for one in vectors.projections)
+        has_it = any(one.name == name for one in rightful.projections)
+        if not (has_it if is_a_weight else role in first_names(site, rightful)):
+            cause = f"The {rightful.noun} and the {vectors.noun} have changed places"
+            found = f"its {vectors.noun} come from {name}"
+            raise site.breach(found, cause, [], lines=handovers(site), unless=IGNORED)
 
 
 def gains_of(vectors: Vectors) -> list[tuple[Step, str]]:
@@ -91,9 +91,11 @@ def check_gains(site: Site, vectors: Vectors) -> None:
         if rightful is not vectors and (
             has_its_own or name not in [other for _, other in gains_of(rightful)]
         ):
-            cause = f"The {vectors.noun} get what belongs to the {rightful.noun}; {OVERRIDE}"
+            cause = f"The {vectors.noun} get what belongs to the {rightful.noun}"
             lines = [*handovers(site)[:1], *site.own_line(step)]
-            raise site.breach(f"{name} is applied to its {vectors.noun}", cause, [step], lines=lines)
+            raise site.breach(
+                f"{name} is applied to its {vectors.noun}", cause, [step], lines=lines, unless=IGNORED
+            )
 
 
 def handovers(site: Site) -> list[str]:
