@@ -53,7 +53,8 @@ def test_a_visible_key_changes_something(module, case):
     is_on_a_grid = module.caller.spelling.shape.rank > 1  # where a stride may drop keys at only some sizes
     if sees_unknown_keys(module) or (is_on_a_grid and not module.formula):
         return assert_tokens_mix(module, case)
-    if not module.limits.allow("formula") and case.length > 3:  # a recurrent state may forget a far token
+    is_softmax = module.limits.allow("formula") or module.limits.allow("sites")
+    if not is_softmax and case.length > 3:  # a recurrent state may forget a far token
         assume(module.adapt(case.but(length=3)).length > 3)
         return assert_tokens_mix(module, case)
     scene = module.scene(case)

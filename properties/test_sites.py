@@ -1,6 +1,5 @@
 """The laws of each attention site in a module or a model. `attnspec.inside.sites` does the measuring."""
 
-
 from attnspec import Bounded, assert_within, assume, law
 from attnspec.core.errors import Undecided
 from attnspec.core.trial import remark
@@ -29,6 +28,7 @@ EVERY_CALL = (
 )
 FAR = (mha_cases(**BARE | LONG), decoder_cases(**ONE, **LONG))  # where a slow angle or a window shows
 FILLING = decoder_cases(**ONE | SHORT | {"needs": "sites cache", "split": "prefill"})  # a cache, in one call
+OBLONG = mha_cases(**BARE, batch=3, length=8)  # as a grid, 17 tokens are one row
 MOVED = (
     mha_cases(**BARE | SHORT | {"positions": True, "needs": "sites positions"}),
     decoder_cases(**ONE | {"needs": "sites beyond"}, batch=1, length=17, beyond=True),
@@ -49,7 +49,7 @@ def test_queries_keys_and_values_have_their_own_weights(subject, case):
     subject.inspect(case).require("sources")
 
 
-@site_law("site.tokens", *EVERY_CALL)
+@site_law("site.tokens", *EVERY_CALL, OBLONG)
 def test_no_reshape_mixes_the_tokens(subject, case):
     subject.inspect(case).require("tokens")
 

@@ -41,6 +41,10 @@ class Diagnoser(Generic[S, C]):
         """Changes after which no two stages are equal by chance."""
         return {}
 
+    def suspects(self, case: C) -> list[str]:
+        """Lines that such a failure often comes from, for after those that the evidence points at."""
+        return []
+
     # The rest serves `boundary.py`, which tells where a fault begins.
 
     def variants(self, case: C, axes: Axes) -> list[C]:

@@ -91,7 +91,8 @@ class Group:
         diagnosis = " ".join(filter(None, (self.cause, where))) or None
         measured = [line for other in others if other.case.looks_inside for line in other.check.location]
         suspects = locate(subject, leader.law, leader.case, self.boundary, general=leader.general)
-        location = list(dict.fromkeys([*leader.check.location, *measured, *suspects]))
+        usual = attempt(partial(diagnoser_for(subject).suspects, leader.case), leader.case).otherwise([])
+        location = list(dict.fromkeys([*leader.check.location, *measured, *suspects, *usual]))
         return [
             replace(leader.check, diagnosis=diagnosis, counterexample=example, location=location),
             *(replace(f.check, diagnosis=diagnosis, same_cause_as=leader.check.clause) for f in others),

@@ -57,8 +57,13 @@ def mentions(place: str, roles: Collection[str]) -> list[str]:
     holders = [node for node in ast.walk(tree) if isinstance(node, SIMPLE)]
     around = [node for node in holders if node.lineno <= int(number) <= (node.end_lineno or 0)]
     parts = [part for node in around[-1:] for part in ast.walk(node)]  # the innermost comes last
-    read = (part for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load))
-    return [f"{file}:{line}" for line in sorted({part.lineno for part in read if role_in(part.id) in roles})]
+    read = [
+        part
+        for part in parts
+        if isinstance(part, ast.Name | ast.Attribute) and isinstance(part.ctx, ast.Load)
+    ]
+    named = (part for part in read if role_in(part.id if isinstance(part, ast.Name) else part.attr) in roles)
+    return [f"{file}:{line}" for line in sorted({part.lineno for part in named})]
 
 
 @lru_cache(maxsize=4)

@@ -23,7 +23,8 @@ from attnspec.inside.sites.rules.visibility import check_visibility
 from attnspec.inside.sites.rules.waste import check_waste
 from attnspec.inside.sites.rules.weights import check_weights
 from attnspec.inside.sites.site import Occasion, Site
-from attnspec.inside.tape import Call, Tape
+from attnspec.inside.sites.suspects import masking
+from attnspec.inside.tape import Call, Tape, lines_of
 
 # Each rule, with those that its measurement rests on. It is applied only where they hold.
 RULES: dict[str, tuple[Callable[..., object], tuple[str, ...]]] = {
@@ -56,6 +57,18 @@ def folded(paths: Iterable[str]) -> str:
     return ", ".join(shape.replace("\0", spelt(numbers)) for shape, numbers in shapes.items())
 
 
+def outranks(site: Site, other: Site) -> bool:
+    """Of two products that lead to one sum, the other may only add a bias, or serve another sum."""
+
+    def meets_its_values(one: Site) -> bool:
+        return bool(one.weighing.made.any()) and not one.k.streams.keys().isdisjoint(one.v.streams)
+
+    if site.pair.mix.step is not other.pair.mix.step:
+        return False
+    has_only_made = site.weighing.made.any() and not other.weighing.made.any()
+    return bool(has_only_made) or (meets_its_values(site) and not meets_its_values(other))
+
+
 class Inspection:
     def __init__(self, tape: Tape, occasion: Occasion) -> None:
         self.graph, self.occasion = Graph(tape), occasion
@@ -67,11 +80,7 @@ class Inspection:
         found = [Site(pair, self.graph, occasion) for pair in self.graph.pairs()]
         soft = {site.owner for site in found if site.pair.normalisers}
         self.sites = [site for site in found if self.is_attention(site, soft)]
-        # One softmax may be cut up for several sums, each of which takes the scores of one product.
-        fed = {site.pair.mix.step for site in self.sites if site.weighing.made.any()}
-        self.sites = [
-            site for site in self.sites if site.weighing.made.any() or site.pair.mix.step not in fed
-        ]
+        self.sites = [site for site in self.sites if not any(outranks(other, site) for other in self.sites)]
         for site in self.sites:
             site.siblings = [other for other in self.sites if other.owner is site.owner]
 
@@ -115,6 +124,9 @@ class Inspection:
         without = [path for path in self.others if path not in with_sites]
         outermost = [path for path in without if not any(path.startswith(f"{other}.") for other in without)]
         return [f"its parts {folded(outermost)} were judged by the laws alone"] if outermost else []
+
+    def mask_lines(self) -> list[str]:
+        return lines_of(step for site in self.sites for step in masking(site.pair.between))
 
     def turns_otherwise_at(self, position: int) -> bool:
         """Whether some layer promises other frequencies once a call reaches this far."""

@@ -196,7 +196,13 @@ class Caller:
             taken = self.spelling.shapes[feature]
             axes = max(taken, key=len) if turn is None else taken[turn % len(taken)]
             full = tensor.expand(len(scene.x), *tensor.shape[1:])
-            return {"LS": full[0, 0], "BLS": full[:, 0], "BS": full[:, 0, 0]}.get(axes, full).clone()
+            forms = {
+                "LS": full[0, 0],
+                "BLS": full[:, 0],
+                "LSB": full[:, 0].movedim(0, -1),
+                "BS": full[:, 0, 0],
+            }
+            return forms.get(axes, full).clone(memory_format=torch.contiguous_format)
 
         def encoded(keep: Tensor, name: str) -> Tensor:
             if conventions[name] == "additive":

@@ -31,6 +31,11 @@ class ModuleDiagnoser(Diagnoser[MultiHead, MhaCase]):
         formula = self.subject.fitted()
         return with_its_window(formula.fit.cause or named_fault(formula, case), self.subject, case)
 
+    def suspects(self, case: MhaCase) -> list[str]:
+        module = self.subject
+        needs_a_mask = module.may_hide(module.scene(case)) and not (case.looks_inside or case.backward)
+        return module.inspect(case).mask_lines() if needs_a_mask and module.limits.allow("sites") else []
+
     def unsteadiness(self, case: MhaCase) -> str | None:
         def output(seed: int) -> Tensor:
             torch.manual_seed(seed)

@@ -17,9 +17,10 @@ from attnspec.kinds.mha.handover import note_what_is_kept
 from attnspec.kinds.mha.layouts import Grid, Shape
 
 ADVICE = "Give a real call with --example, or its width with --set width=N."
-# Channels first come early, because (B, 64, E) would pass for (B, C, L) in a module with 64 channels.
+# Channels first come early, because (B, 64, E) would pass for (B, C, L) in a module with 64 channels,
+# and (L, E) for a batch of images with one cell each.
 GUESSES: tuple[tuple[str, Grid], ...] = (
-    *((layout, (5,)) for layout in ("batch_first", "unbatched", "channels_first")),
+    *((layout, (5,)) for layout in ("batch_first", "channels_first", "unbatched")),
     *((layout, (length,)) for length in (8, 16, 64, 2) for layout in ("batch_first", "unbatched")),
     *product(("channels_first", "batch_first"), ((2, 4), (4, 4), (8, 8), (14, 14), (16, 16))),
 )

@@ -14,7 +14,11 @@ from attnspec.kinds.mha.calls import ROLES
 from attnspec.kinds.mha.cases import MhaCase, Scene
 from attnspec.kinds.mha.form import OTHER_LENGTH, SLOW, reach, refusal
 
-AXES = {"mask": ("LS", "B1LS", "BLS"), "sample_mask": ("B1LS", "BLS"), "padding": ("BS", "B11S")}
+AXES = {
+    "mask": ("LS", "B1LS", "BLS", "LSB"),
+    "sample_mask": ("B1LS", "BLS", "LSB"),
+    "padding": ("BS", "B11S"),
+}
 ASKED: dict[str, dict[str, Any]] = {
     "mask": {"mask": "shared"},
     "sample_mask": {"mask": "each"},

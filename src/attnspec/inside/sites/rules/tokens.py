@@ -18,6 +18,8 @@ def check_tokens(site: Site) -> None:
     for vectors in site.roles:
         if not vectors.is_shifted:
             check_vectors(site, vectors)
+    for projection in dict.fromkeys(one for vectors in site.roles for one in vectors.projections):
+        check_between_projections(site, projection)
     check_weights_meet_their_values(site)
     check_heads_are_joined(site)
     for call in list(site.owner.lineage())[
@@ -42,6 +44,24 @@ def check_vectors(site: Site, vectors: Vectors) -> None:
     ):
         cause = "A norm runs along the tokens, not along the channels"
         raise site.breach(f"each of its {noun} depends on other tokens", cause, vectors.norms)
+
+
+def check_between_projections(site: Site, projection: Projection) -> None:
+    """Where one projection reads another's tokens at their width, as under latent or pooled keys."""
+    makers = site.graph.makers(projection.given.value, site.owner)[0] if projection.given else []
+    if (
+        projection.given
+        and len(makers) == 1
+        and makers[0].result.tensor.shape == projection.given.tensor.shape
+    ):
+        way = Stretch([makers[0].result.value], [projection.given.value], site.graph.is_between)
+        if (
+            not way.having(SHIFTS)
+            and varies(projection.given.arrange(followed(way, makers[0].rows())), 1).any()
+        ):
+            raise site.breach(
+                f"what {projection.name} reads as one token holds several", RESHAPED, reshapes(way)
+            )
 
 
 def check_weights_meet_their_values(site: Site) -> None:

@@ -6,6 +6,7 @@ from attnspec.infer.signatures import parameters_of
 from attnspec.infer.vocabulary import has_word, names
 from attnspec.inside.replay import Mode, Stretch
 from attnspec.inside.sites.site import Site
+from attnspec.inside.sites.suspects import parting
 from attnspec.inside.source_lines import lines_that_assign
 from attnspec.inside.tape import Step, downstream, upstream
 
@@ -21,9 +22,11 @@ def check_waste(site: Site) -> None:
     # What an opaque step reads is not known.
     if site.graph.is_opaque or site.is_set(ALLOWED) or site.is_set("output_projection=unused"):
         return
+    found, cause = "what this line computes is never used", "A result is computed and then thrown away"
     if lost := lost_results(site):
-        found, cause = "what this line computes is never used", "A result is computed and then thrown away"
         raise site.breach(found, cause, lost[::-1], unless=ALLOWED)
+    if lost := lost_in_its_block(site):
+        raise site.breach(found, cause, lost, lines=parting(lost[-1], site.pair.scores.step), unless=ALLOWED)
     if rows := idle_rows(site, site.needed):
         cuts = [step for vectors in site.roles for step in vectors.stretch.having(CUTS)]
         raise site.breach(rows, "It projects channels that nothing reads", cuts, unless=ALLOWED)
@@ -41,6 +44,17 @@ def lost_results(site: Site) -> list[Step]:
     statistics = set(upstream(ends))
     numbers = (step for step in site.discarded if step.results[0].tensor.is_floating_point())
     return [step for step in numbers if step.name not in MOVES and step not in statistics]
+
+
+def lost_in_its_block(site: Site) -> list[Step]:
+    """What the module around it computes with weights before it, for nothing, as by a norm."""
+    block, first = site.owner.parent, site.pair.scores.step.number
+    needed = site.graph.needed | set(upstream(block.returned if block else []))
+    before = (step for step in site.graph.tape.steps[:first] if block and block.holds(step))
+    weighted = (
+        step for step in before if any(v.learnt for v in step.inputs) and any(v.live for v in step.inputs)
+    )
+    return [step for step in weighted if step not in needed and not site.owner.holds(step)]
 
 
 def idle_rows(site: Site, needed: set[Step]) -> str | None:
