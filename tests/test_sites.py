@@ -209,6 +209,20 @@ def scale_before_norm(m, q, k, steps):
     return Layer.place(m, q * SCALE, k, steps)
 
 
+def queries_interleaved(m, x):
+    return m.to_q(x).unflatten(-1, (WIDTH, HEADS)).permute(0, 3, 1, 2), *Layer.project(m, x)[1:]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attention = nn.LayerNorm(32), Layer()
+
+    def forward(self, x):
+        self.norm(x)
+        return self.attention(x)
+
+
 UNNORMED = {"q_norm": None, "k_norm": None}
 FAULTY = [
     (layer(mix=swapped_at_the_call), "changed places", "Layer.mix(m, k, q"),
@@ -247,6 +261,11 @@ FAULTY = [
         "belongs to the q",
         "",
     ),
+    (layer(weigh=lambda m, s, b: (s * SCALE + b).half().softmax(-1).float()), "through float16", ".half()"),
+    (layer(weigh=lambda m, s, b: (s * SCALE + b).log_softmax(-1)), "No softmax", "log_softmax"),
+    (layer(forward=lambda m, x: m.to_out(Layer.forward(m, x) - x)), "applied twice", "m.to_out("),
+    (layer(project=queries_interleaved), "not split alike", ".permute("),
+    (Block(), "thrown away", "self.norm(x)"),
     (layer(bias=nothing), "never applies", "self.relative_bias ="),
     (turning(PLAIN, rope_theta=5e5), "base 10000", ""),
     (turning(PLAIN / 4, YARN_GAIN, rope_theta=1e4, rope_scaling=YARN), "as linear scaling does", ""),

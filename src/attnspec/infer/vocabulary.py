@@ -227,7 +227,7 @@ def has_word(name: str, *concepts: str) -> bool:
 
 def role_in(name: str) -> str | None:
     """The one role that a name gives a tensor, as `k_proj`, `wk` and `key_states` do."""
-    words = {re.sub(r"^[wx](?=[qkv]$)", "", word) for word in words_of(name)}
+    words = {re.sub(r"^[wx]?([qkv])s?$", r"\1", word) for word in words_of(name)}
     nouns = {"queries": "q", "keys": "k", "values": "v"}
     roles = [noun for noun, concept in nouns.items() if not words.isdisjoint(names(concept))]
     return roles[0] if len(roles) == 1 and words.isdisjoint(("kv", "qk", "qkv")) else None

@@ -27,6 +27,7 @@ CHOICES = {
     "pairing": ("halves", "neighbours"),
     "joining": ("in_order", "any"),
     "gains": ("before_turning", "after_turning"),
+    "precision": ("as_given", "mixed"),
     "pattern": ("as_declared", "any"),
     "unused": ("forbidden", "allowed"),
     "names": ("as_declared", "ignored"),

@@ -78,7 +78,7 @@ class Inspection:
             if call.module and (said := other_architecture(call.module)):
                 self.others[call.path] = said
         found = [Site(pair, self.graph, occasion) for pair in self.graph.pairs()]
-        soft = {site.owner for site in found if site.pair.normalisers}
+        soft = {site.owner for site in found if site.pair.between.having(EXPONENTIALS)}
         self.sites = [site for site in found if self.is_attention(site, soft)]
         self.sites = [site for site in self.sites if not any(outranks(other, site) for other in self.sites)]
         for site in self.sites:

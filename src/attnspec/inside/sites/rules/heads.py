@@ -8,7 +8,7 @@ from attnspec.infer.vocabulary import names
 from attnspec.inside.replay import MIXERS
 from attnspec.inside.sites.site import Site
 from attnspec.inside.sites.suspects import reshapes
-from attnspec.inside.sites.vectors import count_of, distinct
+from attnspec.inside.sites.vectors import Vectors, count_of, distinct
 
 MOST_SHOWN = 8  # heads
 
@@ -51,6 +51,7 @@ def check_heads(site: Site) -> None:
         return
     check_groups(site)
     if not (site.is_set("joining=any") or site.v.is_shifted or site.v.channel_origins.several.any()):
+        check_split_alike(site)
         check_order_of_joining(site)
     if "heads" not in site.occasion.settings and len(site.siblings) == 1:
         check_declared_count(site)
@@ -73,6 +74,24 @@ def check_groups(site: Site) -> None:
             found = f"its heads read the key heads {listed(keys)}, not {listed(usual[pinned or 'blocks'])}"
             setting = f"grouping={other}" if (other := grouping_of(site)) else ""
             raise site.breach(found, "The heads meet the keys of other heads", suspects, unless=setting)
+
+
+def is_interleaved(vectors: Vectors) -> bool | None:
+    """Whether its heads take turns among the rows of weights. None if it has no two heads to tell by."""
+    channels, heads = vectors.channel_origins.label, vectors.heads
+    if len(vectors.projections) != 1 or count_of(heads) < 2:
+        return None
+    return bool(channels[heads == 0].max() > distinct(channels[heads == 1])[0])
+
+
+def check_split_alike(site: Site) -> None:
+    interleaved, blocks = ([one for one in site.roles if is_interleaved(one) is so] for so in (True, False))
+    if interleaved and blocks:
+        found = (
+            f"its {interleaved[0].noun} take every so many rows for a head, and its {blocks[0].noun} a run"
+        )
+        suspects = reshapes(min(interleaved, blocks, key=len)[0].stretch)
+        raise site.breach(found, "The heads are not split alike", suspects, unless="joining=any")
 
 
 def check_order_of_joining(site: Site) -> None:

@@ -27,6 +27,11 @@ def check_sources(site: Site) -> None:
             found = f"its {one.noun} and its {other.noun} come from the same rows of weights, and {spare}"
             cause = f"One tensor serves as both the {one.noun} and the {other.noun}"
             raise site.breach(found, cause, [], lines=handovers(site))
+    for taker in site.takers:
+        if again := [one.step for one in site.graph.takers(taker.result.value) if one.matrix == taker.matrix]:
+            raise site.breach(
+                f"{taker.name} is applied to its own result", "A projection is applied twice", again
+            )
     if site.is_set(IGNORED):
         return
     for vectors in site.roles:
@@ -40,7 +45,9 @@ def unused(site: Site) -> str | None:
     serving = site.graph.serving | set(upstream(site.owner.returned[:1]))
     if rows := idle_rows(site, serving):
         return rows
-    idle = [name for name in idle_weights(site, serving) if role_of_weight(name)]
+    sizes = {one.weights.tensor.numel() for vectors in site.roles for one in vectors.projections}
+    weights = {name: site.occasion.root.get_parameter(name) for name in idle_weights(site, serving)}
+    idle = [name for name, weight in weights.items() if role_of_weight(name) or weight.numel() in sizes]
     if idle:
         return f"{idle[0]} is never used"
     # What one projection makes may be cut into parts, or a whole one may lead nowhere.

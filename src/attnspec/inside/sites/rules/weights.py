@@ -16,6 +16,7 @@ from attnspec.inside.source_lines import lines_that_assign
 from attnspec.inside.tape import Step, downstream, upstream
 
 OVERFLOWING = 200.0  # a logit whose exponential no float32 holds
+FLOAT32 = 2.0**-24  # its roundoff
 MIDDLING = 4.0  # a logit at which a small cap bends, and no weight has vanished yet
 
 
@@ -23,6 +24,7 @@ def check_weights(site: Site) -> None:
     weighing, between = site.weighing, site.pair.between
     if not site.pair.scores.result.value.tensor.isfinite().all():
         raise not_finite(site)
+    check_precision(site)
     suspects, has_keys = [*additions(between), *arithmetic(between)], weighing.made.any(-1)
     if weighing.recorded[has_keys].isnan().any() or not (has_keys.any() or site.occasion.masked):
         found = "its weights are NaN" if weighing.recorded.isnan().any() else "no score reaches its weights"
@@ -50,6 +52,19 @@ def not_finite(site: Site) -> Exception:
     built = lines_that_assign(first.call.module or site.module, names("frequency_attribute"))
     cause = "This is the first result that is infinite or NaN"
     return site.breach("its scores are not finite", cause, [first], lines=built[:1] * was_built_so)
+
+
+def check_precision(site: Site) -> None:
+    """The other bounds follow the coarsest format on the way, so that must be one that it was given."""
+    stretches = (site.pair.between, *(vectors.stretch for vectors in site.roles))
+    given = [one.result.value.tensor.dtype for vectors in site.roles for one in vectors.projections]
+    came_coarse = site.occasion.table_roundoff > FLOAT32 or any(dtype.itemsize < 4 for dtype in given)
+    casts = [step for stretch in stretches for step in stretch.having({"to_copy"})]
+    coarse = [step for step in casts if step.results[0].tensor.dtype in (torch.float16, torch.bfloat16)]
+    if coarse and not (came_coarse or site.is_set("precision=mixed")):
+        dtype = str(coarse[0].results[0].tensor.dtype).removeprefix("torch.")
+        found, cause = f"float32 tokens are cast to {dtype}", f"Its attention passes through {dtype}"
+        raise site.breach(found, cause, coarse, unless="precision=mixed")
 
 
 def check_sums(site: Site) -> None:
