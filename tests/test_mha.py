@@ -194,6 +194,24 @@ def test_a_frozen_module_gets_lively_weights_but_keeps_its_mask():
     assert module.q.weight.std() > 0.1 and module.seen.equal(torch.ones(4, 4).tril())
 
 
+def test_a_shape_of_mask_that_is_ignored_does_not_decide_what_true_means():
+    class OnlyThreeAxes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv = nn.Linear(8, 24)
+
+        def forward(self, x, mask=None):
+            q, k, v = self.qkv(x).chunk(3, -1)
+            scores = q @ k.mT / 8**0.5
+            assert mask is None or mask.ndim > 2
+            if mask is not None and mask.ndim == 3:
+                scores = scores.masked_fill(mask, -torch.inf)
+            return scores.softmax(-1) @ v
+
+    report = audit(OnlyThreeAxes(), effort="quick")
+    assert (report.conventions["mask"], report.verdict) == ("block", "violates")
+
+
 def test_a_block_owes_the_causality_of_its_attention():
     causal = mutants.changed(correct.separate, rule=lambda _, ahead, causal: ahead <= 0)
     always = mutants.changed(causal, forward=lambda m, x: correct.Steps.forward(m, x))

@@ -7,6 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 OPAQUE = "opaque"  # the name of a write that torch did not see, as by a Triton kernel
+CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
+# These change no number, or only round it.
+MOVES = CUTS | {"view", "unsafe_view", "reshape_alias", "as_strided", "squeeze", "unsqueeze", "expand"}
+MOVES |= {"transpose", "permute", "t", "repeat", "cat", "stack", "index", "index_select", "gather"}
+MOVES |= {"flip", "roll", "clone", "copy", "to_copy", "overwritten"}
 
 
 @dataclass(eq=False, repr=False)

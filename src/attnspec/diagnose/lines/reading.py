@@ -9,13 +9,10 @@ from attnspec.core.compare import as_float64
 from attnspec.diagnose.lines.stages import Match
 from attnspec.diagnose.lines.taping import Taping
 from attnspec.inside.recorder import is_unchanged
-from attnspec.inside.tape import Step, Tape, Value, upstream
+from attnspec.inside.tape import MOVES, Step, Tape, Value, upstream
 
 ROUNDINGS = 16  # by which a right intermediate may be off, relative to the largest of its numbers
 LOOSEST = 2**-6  # two roundings of bfloat16; with more slack, nearly anything would match
-MOVES = {"view", "unsafe_view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "as_strided"}
-MOVES |= {"clone", "copy", "to_copy", "repeat", "slice", "select", "index", "index_select", "cat", "stack"}
-MOVES |= {"split", "split_with_sizes", "unbind", "flip", "roll", "reshape_alias", "overwritten"}
 PICKS = {"amax", "max", "amin", "min", "maximum"}
 
 

@@ -61,16 +61,15 @@ def readings(
     for encoding in [conventions[name]] if settled else conventions.candidates(name):
         for numeric in [name in numeric_before] if settled else [False, True][: 1 + (encoding != "additive")]:
             with conventions.supposing():
-                taken = []
+                leaks = {}
                 for axes in AXES[feature]:
                     (tried := Reading(encoding, numeric, [axes], torch.inf)).adopt(subject, feature)
                     if reason := next(filter(None, (refusal(subject, each) for each in cases)), None):
                         refused.setdefault(reason, tried)
                     else:
-                        taken.append(axes)
-                if taken:
-                    spelling.shapes[feature] = taken[:1]
-                    found.append(Reading(encoding, numeric, taken, leak(subject, cases[0], hiding=True)))
+                        leaks[axes] = leak(subject, cases[0], hiding=True)
+                if leaks:  # a shape that it ignores says nothing of what True means
+                    found.append(Reading(encoding, numeric, list(leaks), min(leaks.values())))
                     break
     del spelling.shapes[feature]
     spelling.numeric = numeric_before

@@ -4,11 +4,11 @@ from itertools import combinations
 
 from attnspec.infer.vocabulary import role_in
 from attnspec.inside.sites.products import Projection
-from attnspec.inside.sites.rules.waste import CUTS, idle_rows, idle_weights
+from attnspec.inside.sites.rules.waste import idle_rows, idle_weights
 from attnspec.inside.sites.site import Site
 from attnspec.inside.sites.vectors import Vectors
 from attnspec.inside.source_lines import mentions
-from attnspec.inside.tape import Naming, Step, Value, downstream, upstream
+from attnspec.inside.tape import CUTS, Naming, Step, Value, downstream, upstream
 
 IGNORED = "names=ignored"
 

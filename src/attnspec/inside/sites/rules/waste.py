@@ -8,13 +8,8 @@ from attnspec.inside.replay import Mode, Stretch
 from attnspec.inside.sites.site import Site
 from attnspec.inside.sites.suspects import parting
 from attnspec.inside.source_lines import lines_that_assign
-from attnspec.inside.tape import Step, downstream, upstream
+from attnspec.inside.tape import CUTS, MOVES, Step, downstream, upstream
 
-CUTS = {"slice", "select", "split", "split_with_sizes", "unbind"}
-# They change no number, or only round it, so dropping one shows in another clause or not at all.
-MOVES = CUTS | {"view", "unsafe_view", "squeeze", "unsqueeze", "transpose", "permute", "t", "expand"}
-MOVES |= {"repeat", "clone", "to_copy", "copy", "cat", "stack", "overwritten"}
-MOVES |= {"index", "gather", "index_select"}
 ALLOWED = "unused=allowed"
 
 
@@ -39,11 +34,11 @@ def check_waste(site: Site) -> None:
 
 
 def lost_results(site: Site) -> list[Step]:
-    """A statistic, as for a log, is meant to lead nowhere."""
+    """A statistic, as for a log, is meant to lead nowhere. A lost reshape shows in another clause."""
     ends = [value for step in site.discarded if step.reduces for value in step.results if not value.readers]
     statistics = set(upstream(ends))
     numbers = (step for step in site.discarded if step.results[0].tensor.is_floating_point())
-    return [step for step in numbers if step.name not in MOVES and step not in statistics]
+    return [step for step in numbers if step.name not in MOVES - {"flip", "roll"} and step not in statistics]
 
 
 def lost_in_its_block(site: Site) -> list[Step]:
