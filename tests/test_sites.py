@@ -150,6 +150,13 @@ def as_complex(m, q, k, steps):
     return [torch.view_as_real(x * table).flatten(-2) for x in pairs]
 
 
+def normed_over(*axes):
+    def normed(x):
+        return x / x.norm(dim=axes, keepdim=True)
+
+    return lambda m, q, k, steps: (turned(normed(q), steps), turned(normed(k), steps))
+
+
 def shifted_values(m, k, v):
     v = torch.cat([v[..., :4], F.pad(v[..., 4:], (0, 0, 1, -1))], -1)
     return Layer.share(m, k, v)
@@ -175,6 +182,7 @@ RIGHT = {
     "a learnt temperature": layer(
         {"t": nn.Parameter(torch.full((HEADS, 1, 1), 3.0))}, weigh=lambda m, s, b: (s * m.t + b).softmax(-1)
     ),
+    "a norm over all heads": layer(UNNORMED, place=normed_over(1, 3)),
     "a shift": layer(share=shifted_values),
     "sinks": with_sinks(),
     "ALiBi": alibi(SLOPES),
@@ -265,6 +273,7 @@ FAULTY = [
     (layer(weigh=lambda m, s, b: (s * SCALE + b).log_softmax(-1)), "No softmax", "log_softmax"),
     (layer(forward=lambda m, x: m.to_out(Layer.forward(m, x) - x)), "applied twice", "m.to_out("),
     (layer(project=queries_interleaved), "not split alike", ".permute("),
+    (layer(UNNORMED, place=normed_over(1)), "along the heads", "x.norm(dim=axes"),
     (Block(), "thrown away", "self.norm(x)"),
     (layer(bias=nothing), "never applies", "self.relative_bias ="),
     (turning(PLAIN, rope_theta=5e5), "base 10000", ""),

@@ -36,14 +36,28 @@ def check_vectors(site: Site, vectors: Vectors) -> None:
         raise site.breach(f"the {noun} that one query meets belong to different heads", RESHAPED, suspects)
     divides = vectors.stretch.having({"div", "rsqrt", "native_layer_norm", "native_group_norm"})
     sums_a_window = vectors.stretch.having({"constant_pad_nd", "unfold"})  # a convolution by hand
-    if (
-        vectors.norms
-        and divides
-        and not sums_a_window
-        and vectors.tokens_under(Mode.PLAIN | Mode.LINEAR).several.any()
-    ):
+    if vectors.norms and divides and not sums_a_window:
+        check_norms(site, vectors)
+
+
+def check_norms(site: Site, vectors: Vectors) -> None:
+    mode, noun = Mode.PLAIN | Mode.LINEAR, vectors.noun
+    if vectors.tokens_under(mode).several.any():
         cause = "A norm runs along the tokens, not along the channels"
         raise site.breach(f"each of its {noun} depends on other tokens", cause, vectors.norms)
+    first = min(vectors.channels, default=NOWHERE)
+    moves = {
+        one.result.value: one.columns() + site.graph.first_channel[one] == first
+        for one in vectors.projections
+    }
+    moved = {value: value.tensor.cpu() + move for value, move in moves.items()}
+    changed = vectors.made_from(moved, mode) != vectors.made_from({v: v.tensor for v in moves}, mode)
+    # A turn alone takes a channel to its partner.
+    if changed[vectors.heads > 0].any() and changed.sum(-1).max() <= 2 < vectors.width:
+        cause = "A norm runs along the heads, not along the channels"
+        raise site.breach(
+            f"a channel of its {noun} changes other heads, but not its own", cause, vectors.norms
+        )
 
 
 def check_between_projections(site: Site, projection: Projection) -> None:
