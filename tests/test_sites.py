@@ -165,6 +165,7 @@ def shifted_values(m, k, v):
 PLAIN, SLOPES = 1e4 ** -(torch.arange(4) / 4), 2.0 ** -torch.arange(2, 10, 2)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 STRETCHED, YARN_GAIN = PLAIN * torch.tensor([1, 0.625, 0.25, 0.25]), 0.1 * math.log(4) + 1
+UNNORMED = {"q_norm": None, "k_norm": None}
 TALKING = {"before": nn.Conv2d(HEADS, HEADS, 1), "after": nn.Conv2d(HEADS, HEADS, 1)}
 RIGHT = {
     "by hand": layer(weigh=by_hand),
@@ -231,7 +232,6 @@ class Block(nn.Module):
         return self.attention(x)
 
 
-UNNORMED = {"q_norm": None, "k_norm": None}
 FAULTY = [
     (layer(mix=swapped_at_the_call), "changed places", "Layer.mix(m, k, q"),
     (layered.keys_as_values, "both the keys and the values", "v = k.repeat"),
