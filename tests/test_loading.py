@@ -31,12 +31,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr("os.environ", {**os.environ})
-    before = set(sys.modules)
     yield
     NAMED.clear()
-    for name in set(sys.modules) - before:
-        if str(tmp_path) in repr(vars(sys.modules[name]).get("__spec__")):
-            del sys.modules[name]
 
 
 def write(files):
