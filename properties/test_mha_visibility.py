@@ -65,6 +65,9 @@ def test_a_visible_key_changes_something(module, case):
         for gain in (1, LOUD, -LOUD):  # one of these wins some weight, however peaked the row
             other = rewritten(module, case, scene, (keys == key)[None], gain)
             deaf = deaf & (module(case, other) == before).all(-1)
+        if deaf.any():  # unless q and k are normed. Smaller weights then flatten the row
+            gentle = module.values / 4
+            deaf = deaf & (module(case, other, gentle) == module(case, scene, gentle)).all(-1)
         assert not deaf.any(), f"the token at {deaf.nonzero()[0].tolist()} does not see key {key}"
     if scene.sources:
         other = scene.but(sources=tuple(-source for source in scene.sources))

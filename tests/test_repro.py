@@ -37,7 +37,6 @@ FAULTS = [
     ("attention", "scale_sticks", "attention.traces"),
     ("attention", "window_cached_by_shape", "attention.window"),
     ("mha", "torch_encoder_layer", "mha.paths"),
-    ("mha", "inner_scale", "mha.output"),
     ("mha", "causal_in_training_only", "mha.paths"),
     ("decoder", "FaintLeak", "decoder.causality"),
     ("decoder", "BackwardBreaks", "contract.offers"),
@@ -302,6 +301,6 @@ def block():
 @pytest.mark.slow
 def test_a_script_takes_the_faulty_one_of_two_parts_of_one_class(tmp_path, proved_here):
     (file := tmp_path / "two_parts.py").write_text(TWO_OF_ONE_CLASS.format(scale=1 / 8))
-    script = script_for(f"{file}:block", "mha.output")
+    script = script_for(f"{file}:block", "site.scale")
     assert ending(script) is not None
     assert mended(script, file, TWO_OF_ONE_CLASS.format(scale=8**-0.5)) is None

@@ -6,6 +6,7 @@ two cards and TF32. A backward pass runs as on a CPU.
 
 import contextlib
 import re
+import sys
 import weakref
 from unittest import mock
 
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from attnspec.core.autodiff import tensors_in
 from attnspec.diagnose.roundings import to_tf32
+from attnspec.inside.recorder import is_unchanged
 
 CPU = torch.device("cpu")
 ASSERTED = "CUDA error: device-side assert triggered"
@@ -90,7 +92,7 @@ class Device(TorchFunctionMode):
         if name == "grad":
             pairs = zip(func(*args, **kwargs), args[1], strict=True)
             return tuple(g if g is None else self.settle(g.clone(), self.home(leaf)) for g, leaf in pairs)
-        if name in ACROSS_DEVICES:
+        if name in ACROSS_DEVICES or compares_with_a_recording():
             return func(*args, **kwargs)
         tensors = tensors_in([args, kwargs])
         homes = {self.home(x) for x in tensors if x.ndim or self.home(x) != CPU}  # a CPU scalar goes anywhere
@@ -114,6 +116,11 @@ class Device(TorchFunctionMode):
             self.poisoned |= by_tensor and bool(re.search("out of (range|bounds)", str(error)))
             self.synchronize()
             raise
+
+
+def compares_with_a_recording():
+    """A recording copies whole storages, and this imitation does not see where those go."""
+    return sys._getframe(2).f_code is is_unchanged.__code__
 
 
 def in_tf32(x):
