@@ -17,6 +17,7 @@ START = "import gc; gc.disable(); from attnspec.run.worker import main; main()"
 # Or glibc returns each large tensor to the system, and the next one pays for fresh pages.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # NumPy too: each worker has one core
+ONE_THREAD |= {"OMP_WAIT_POLICY": "passive"}  # or threads that a subject adds spin, and it seems slow
 # Unless one of these says otherwise, each JAX process takes 75% of the GPU at its first operation.
 JAX_MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"}
 # Reads the id of each new group. Its input ends only if the parent dies without cleaning up. It is a

@@ -54,7 +54,7 @@ class Operations:
         """A statement that only computes, or a right stage that nothing reads."""
         used = set(self.reading.used)
         for statement, steps in self.steps_of.items():
-            results = steps[-1].results
+            results = steps[-1].results if steps[-1].inputs else []  # a bare draw changes nothing
             if results and used.isdisjoint(steps) and not any(one.kept or one.readers for one in results):
                 if isinstance(statement.node, ast.Expr):
                     yield statement, THROWN_AWAY
