@@ -124,3 +124,27 @@ def shown(value: Any) -> Any:
     if value.numel() <= LARGEST_SHOWN:
         summary["values"] = value.tolist()
     return summary
+
+
+class Watcher(Monitor):
+    """Stands in front of the present monitor, which still keeps the time."""
+
+    def __init__(self) -> None:
+        self.outer = monitor.get()
+
+    def starting(self, case: Case) -> None:
+        self.outer.starting(case)
+
+    def calling(self) -> contextlib.AbstractContextManager[None]:
+        return self.outer.calling()
+
+    def lost_device(self, how: str) -> NoReturn:
+        self.outer.lost_device(how)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        token = monitor.set(self)
+        try:
+            yield
+        finally:
+            monitor.reset(token)

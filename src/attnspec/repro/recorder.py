@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from attnspec.core.autodiff import tensors_in
 from attnspec.core.cases import Case
 from attnspec.core.compare import Bounded
 from attnspec.core.errors import Violation
-from attnspec.core.trial import Monitor, Tensors, monitor
+from attnspec.core.trial import Tensors, Watcher
 from attnspec.infer.signatures import parameters_of
 from attnspec.repro.models import Models
 from attnspec.repro.program import Program, Source
@@ -49,35 +49,25 @@ class Comparison:
     steps: int  # of the program, before it
 
 
-class Recorder(Monitor):
+class Recorder(Watcher):
     def __init__(
         self, kind: "Reproducing", case: Case, *, dry: bool = False, interrupt_at: int | None = None
     ) -> None:
+        super().__init__()
         self.kind, self.case, self.dry = kind, case, dry
         self.program = Program()
         self.tracer = Tracer(self.program, interrupt_at)
         self.models = Models(self.program, kind)
-        self.outer = monitor.get()
         self.backends = sdpa_backends()
         self.comparisons: list[Comparison] = []  # those that failed
-
-    def starting(self, case: Case) -> None:
-        self.outer.starting(case)
 
     def calling(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.dry else self.outer.calling()
 
-    def lost_device(self, how: str) -> NoReturn:
-        self.outer.lost_device(how)
-
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        token = monitor.set(self)
-        try:
-            with self.tracer:
-                yield
-        finally:
-            monitor.reset(token)
+        with self.watching(), self.tracer:
+            yield
 
     def call(
         self, callee: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

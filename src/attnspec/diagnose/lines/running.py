@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 from attnspec.core.bridges import bridges
 from attnspec.core.cases import Case
@@ -16,7 +16,7 @@ from attnspec.core.installed import is_installed
 from attnspec.core.laws import Body
 from attnspec.core.raising import SUBJECTS_OF_OURS
 from attnspec.core.subject import Subject
-from attnspec.core.trial import Monitor, monitor, trial
+from attnspec.core.trial import Watcher, trial
 from attnspec.diagnose.lines.statements import Line
 from attnspec.infer.attempt import fails
 
@@ -28,27 +28,6 @@ class Run:
     failed: bool | None
     lines: list[Line]  # in the order of their first run
     arguments: dict[str, Any]  # as a counterexample shows them
-
-
-class Watcher(Monitor):
-    """Stands in front of the present monitor, which still keeps the time."""
-
-    def __init__(self) -> None:
-        self.outer = monitor.get()
-
-    def starting(self, case: Case) -> None:
-        self.outer.starting(case)
-
-    def lost_device(self, how: str) -> NoReturn:
-        self.outer.lost_device(how)
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        token = monitor.set(self)
-        try:
-            yield
-        finally:
-            monitor.reset(token)
 
 
 @cache

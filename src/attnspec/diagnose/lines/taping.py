@@ -1,6 +1,5 @@
 """Records the operations of a failing case, on values lively enough to tell one stage from another."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +10,9 @@ from attnspec.core.cases import Case
 from attnspec.core.errors import Violation
 from attnspec.core.laws import Body
 from attnspec.core.subject import Subject
-from attnspec.core.trial import Tensors
+from attnspec.core.trial import Tensors, Watcher
 from attnspec.diagnose.boundary import Boundary
 from attnspec.diagnose.diagnoser import diagnoser_for
-from attnspec.diagnose.lines.running import Watcher
 from attnspec.diagnose.lines.stages import Numbers, Stages
 from attnspec.infer.attempt import attempt
 from attnspec.inside.recorder import is_unchanged, record
@@ -34,9 +32,6 @@ class Taping(Watcher):
         self.overwritten: list[Tensor] = []  # arguments, as the call left them
         self.actual: Tensor | None = None
         self.expected: Tensor | None = None
-
-    def calling(self) -> contextlib.AbstractContextManager[None]:
-        return self.outer.calling()
 
     def call(
         self, callee: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
